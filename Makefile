@@ -1,0 +1,28 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/installed
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+PROMPT ?= Explain in two sentences why the sky is blue.
+export MODEL PROMPT
+
+.PHONY: run test lint
+
+run: $(INSTALLED)
+	$(BIN)/octavo generate "$$MODEL" "$$PROMPT" --chat --quantization fp8 --temperature 0 --max-tokens 96
+
+test: $(INSTALLED)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# A CUDA build of torch brings the Triton that it needs. Beside a CPU build we take the release that we tune on.
+$(INSTALLED): pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet torch==2.13.0
+	$(BIN)/pip show --quiet triton 2>/dev/null || $(BIN)/pip install --quiet "triton==3.6.0; sys_platform == 'linux'"
+	$(BIN)/pip install --quiet --editable ".[dev]"
+	touch $@

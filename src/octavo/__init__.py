@@ -1,0 +1,1 @@
+"""Low-precision LLM kernels, and a small inference engine built on them."""

@@ -1,0 +1,37 @@
+"""What the layers are told about one step."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Rows:
+    """The rows of one phase. Their tokens lie back to back in `tokens`. Tensors are int32, on the model's device.
+
+    A row that pads a graph, or that has finished on the device, keeps its tokens but has length 0, cache locations
+    of -1 and slots of 0: it reads and writes no cache, and its outputs are finite and meaningless.
+    """
+
+    tokens: slice
+    query_starts: Tensor  # [rows + 1], counted from `tokens.start`
+    lengths: Tensor  # [rows], including this step's tokens
+    page_table: Tensor  # [rows, pages]
+    read_slots: Tensor  # [rows]; 0 starts from a fresh state
+    write_slots: Tensor  # [rows]; 0 keeps no state
+    max_query_len: int  # upper bounds, which choose kernels and grids
+    max_length: int
+
+
+@dataclass(frozen=True)
+class Batch:
+    """One ragged batch: the decoding rows' tokens, then the prefilling rows'."""
+
+    positions: Tensor  # [tokens], int32
+    cache_locations: Tensor  # [tokens], int64: page * page_size + offset, or -1
+    decode: Rows | None
+    prefill: Rows | None
+
+    @property
+    def phases(self) -> list[Rows]:
+        return [rows for rows in (self.decode, self.prefill) if rows is not None]

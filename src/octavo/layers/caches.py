@@ -1,0 +1,45 @@
+"""The two kinds of cache that a layer can declare. The runner sizes and allocates them; page and slot 0 stay unused."""
+
+import math
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from octavo.ops.kv_cache import allocate_kv_cache
+
+
+@dataclass(eq=False)
+class PageCache:
+    """Keys and values, in pages that a row gains as it grows."""
+
+    kv_heads: int
+    head_dim: int
+    dtype: torch.dtype
+    keys: Tensor = field(init=False, repr=False)
+    values: Tensor = field(init=False, repr=False)
+
+    def page_bytes(self, page_size: int) -> int:
+        return 2 * page_size * self.kv_heads * self.head_dim * self.dtype.itemsize
+
+    def allocate(self, pages: int, page_size: int, device: torch.device) -> None:
+        self.keys, self.values = allocate_kv_cache(pages, page_size, self.kv_heads, self.head_dim, self.dtype, device)
+
+
+@dataclass(eq=False)
+class SlotCache:
+    """State of a fixed size, in one slot per row."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    pool: Tensor = field(init=False, repr=False)
+
+    @property
+    def slot_bytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def allocate(self, slots: int, device: torch.device) -> None:
+        self.pool = torch.empty((slots, *self.shape), dtype=self.dtype, device=device)
+
+
+Cache = PageCache | SlotCache

@@ -1,0 +1,1 @@
+"""Kernels that anyone can call on tensors. `docs/ops.md` has their contracts."""

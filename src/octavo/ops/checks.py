@@ -1,0 +1,42 @@
+"""Argument checks that ops run before any launch."""
+
+from collections.abc import Collection, Sequence
+
+import torch
+from torch import Tensor
+
+FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+INDICES = (torch.int32, torch.int64)
+
+
+def check_tensor(
+    name: str,
+    tensor: object,
+    shape: Sequence[int | str],
+    dtypes: Collection[torch.dtype],
+    device: torch.device | None = None,
+) -> None:
+    """Raise a ValueError unless `tensor` has this shape, one of these dtypes, and this device.
+
+    A string in `shape` names a dimension of any size.
+    """
+    if not isinstance(tensor, Tensor):
+        raise ValueError(f"{name} must be a tensor, not {type(tensor).__name__}")
+    actual = tensor.shape
+    if len(actual) != len(shape) or any(a != b and not isinstance(b, str) for a, b in zip(actual, shape, strict=True)):
+        raise ValueError(f"{name} must have shape [{', '.join(map(str, shape))}], not {list(actual)}")
+    if tensor.dtype not in dtypes:
+        raise ValueError(
+            f"{name} must have dtype {' or '.join(map(dtype_name, dtypes))}, not {dtype_name(tensor.dtype)}"
+        )
+    if device is not None and tensor.device != device:
+        raise ValueError(f"{name} must be on {device} with the other tensors, not on {tensor.device}")
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def with_dense_rows(tensor: Tensor) -> Tensor:
+    """`tensor`, copied only if its last dimension is strided."""
+    return tensor if tensor.stride(-1) == 1 else tensor.clone(memory_format=torch.contiguous_format)

@@ -1,0 +1,30 @@
+"""What all GPU kernels share: the launch, and the first lines that they run."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from octavo.ops import hardware
+
+
+def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, *args: Any, **options: Any) -> None:
+    """Launch `kernel` on `device`. It takes `EARLY: tl.constexpr`, and passes that to `await_inputs`."""
+    if 0 in grid:
+        return
+    early = hardware.describe(device).dependent_launch
+    if early:
+        options["launch_pdl"] = True
+    # Triton launches on the current device, wherever the tensors are.
+    with torch.cuda.device(device.index if device.type == "cuda" else -1):
+        kernel[grid](*args, EARLY=early, **options)
+
+
+@triton.jit
+def await_inputs(EARLY: tl.constexpr):
+    """Let the next kernel start, and wait for the previous one to end. Only constants may be read before this."""
+    if EARLY:
+        gdc_launch_dependents()
+        gdc_wait()
