@@ -1,0 +1,39 @@
+"""Checks of the values that users pass. Each returns the value in its plain type, or raises a ValueError."""
+
+import reprlib
+from collections.abc import Collection
+from numbers import Integral, Real
+
+
+def refusal(name: str, wanted: str, value: object) -> ValueError:
+    return ValueError(f"{name} must be {wanted}, not {reprlib.repr(value)}")
+
+
+def integer(name: str, value: object, low: int, high: int = 2**31 - 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:
+        raise refusal(name, f"an integer from {low} to {high}", value)
+    return int(value)
+
+
+def number(name: str, value: object, low: float, high: float, *, above_low: bool = False) -> float:
+    """A number from `low` to `high`. With `above_low`, `low` itself is refused."""
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, Real)
+        or not (value <= high and not value < low)  # NaN fails the first comparison
+        or (above_low and value == low)
+    ):
+        wanted = f"above {low:g} and at most {high:g}" if above_low else f"from {low:g} to {high:g}"
+        raise refusal(name, f"a number {wanted}", value)
+    return float(value)
+
+
+def flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise refusal(name, "True or False", value)
+    return value
+
+
+def choice(name: str, value: object, choices: Collection[str | None]) -> None:
+    if not (value is None or isinstance(value, str)) or value not in choices:
+        raise refusal(name, f"one of {', '.join(map(repr, choices))}", value)
