@@ -1,0 +1,115 @@
+"""All that lies between a GDN layer's projections and its output norm: convolution, SiLU, L2 norms, gates, the rule."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from octavo.ops.backends import Backend
+from octavo.ops.checks import FLOATS, check_tensor, with_dense_rows
+from octavo.ops.conv import causal_conv_silu, check_window_arguments
+from octavo.ops.conv.reference import convolve_rows
+from octavo.ops.gdn import reference, run_chunked
+from octavo.ops.gdn.problem import Gates, Problem, States, check_heads
+
+
+@dataclass(frozen=True)
+class MixWeights:
+    """The channels are those of q, then k, then v."""
+
+    conv: Tensor  # [channels, width]
+    a_log: Tensor  # [Hv]
+    dt_bias: Tensor  # [Hv]
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+
+    def __post_init__(self) -> None:
+        check_heads(self.key_heads, self.value_heads, self.key_dim, self.value_dim)
+        check_tensor("conv_weight", self.conv, [self.channels, "width"], FLOATS)
+        check_tensor("a_log", self.a_log, [self.value_heads], FLOATS, self.conv.device)
+        check_tensor("dt_bias", self.dt_bias, [self.value_heads], FLOATS, self.conv.device)
+
+    @property
+    def channels(self) -> int:
+        return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
+
+    @property
+    def state_shape(self) -> tuple[int, int, int]:
+        return self.value_heads, self.key_dim, self.value_dim
+
+
+@dataclass(frozen=True)
+class MixSlots:
+    """The pools, and each row's slots in both. Reading slot 0 starts afresh, and writing it keeps nothing."""
+
+    windows: Tensor  # [slots, width, channels], in the inputs' dtype
+    states: Tensor  # [slots, Hv, Dk, Dv], FP32
+    read: Tensor  # [rows]
+    write: Tensor  # [rows]
+
+
+def gdn_mix(
+    out: Tensor,
+    qkv: Tensor,
+    b: Tensor,
+    a: Tensor,
+    weights: MixWeights,
+    slots: MixSlots,
+    positions: Tensor,
+    starts: Tensor | None,
+    *,
+    backend: Backend | str = "auto",
+) -> None:
+    """Fills `out`, `[tokens, Hv, Dv]`, and updates the pools.
+
+    `qkv` is `[tokens, channels]`; `b` and `a` are `[tokens, Hv]`. All three may be column views. `starts` is
+    `[rows + 1]`, or None where every row brings one token: such a step is a single launch.
+    """
+    _check(out, qkv, b, a, weights, slots, positions, starts)
+    backend = Backend.of(backend)
+    gates = Gates(with_dense_rows(a), with_dense_rows(b), weights.a_log.contiguous(), weights.dt_bias.contiguous())
+    if starts is not None:
+        mixed = causal_conv_silu(
+            qkv, weights.conv, slots.windows, starts, positions, slots.read, slots.write, backend=backend
+        )
+        run_chunked(_problem(out, mixed, gates, weights, slots, starts.contiguous()), backend)
+    elif backend.choose("gdn_mix", qkv.device) == "reference":
+        mixed = convolve_rows(qkv[:, None], weights.conv, slots.windows, positions, slots.read, slots.write)
+        reference.step(_problem(out, mixed[:, 0], gates, weights, slots, None))
+    else:
+        from octavo.ops.gdn.portable.recurrent import convolve_and_step
+
+        convolve_and_step(out, with_dense_rows(qkv), gates, weights, slots, positions.contiguous(), backend)
+
+
+def _problem(
+    out: Tensor, mixed: Tensor, gates: Gates, weights: MixWeights, slots: MixSlots, starts: Tensor | None
+) -> Problem:
+    keys = weights.key_heads * weights.key_dim
+    q, k = (mixed[:, first : first + keys].unflatten(1, (weights.key_heads, -1)) for first in (0, keys))
+    v = mixed[:, 2 * keys :].unflatten(1, (weights.value_heads, -1))
+    states = States(slots.states, slots.states, slots.read, slots.write)
+    return Problem(q, k, v, out, gates, states, len(slots.read), starts, weights.key_dim**-0.5, normalize=True)
+
+
+def _check(
+    out: Tensor,
+    qkv: Tensor,
+    b: Tensor,
+    a: Tensor,
+    weights: MixWeights,
+    slots: MixSlots,
+    positions: Tensor,
+    starts: Tensor | None,
+) -> None:
+    check_tensor("qkv", qkv, [len(slots.read) if starts is None else "tokens", weights.channels], FLOATS)
+    check_window_arguments(qkv, weights.conv, slots.windows, positions, slots.read, slots.write)
+    tokens, device = len(qkv), qkv.device
+    check_tensor("b", b, [tokens, weights.value_heads], FLOATS, device)
+    check_tensor("a", a, [tokens, weights.value_heads], FLOATS, device)
+    check_tensor("out", out, [tokens, weights.value_heads, weights.value_dim], [qkv.dtype], device)
+    check_tensor("states", slots.states, [len(slots.windows), *weights.state_shape], [torch.float32], device)
+    if not all(tensor.is_contiguous() for tensor in (out, slots.states, slots.read, slots.write)):
+        raise ValueError("out, the pool of states and the rows' slots must be contiguous")
