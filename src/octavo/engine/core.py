@@ -1,0 +1,96 @@
+"""The token-level engine: a queue of steps in flight between the scheduler and the runner."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+
+from octavo.models import CausalLM
+from octavo.runner.results import PendingStep
+from octavo.runner.runner import Runner
+from octavo.runner.settings import CoreSettings
+from octavo.sampling_params import SamplingParams
+from octavo.scheduler.plan import Logprob
+from octavo.scheduler.request import Request, Update
+from octavo.scheduler.scheduler import Scheduler
+
+__all__ = ["CoreSettings", "EngineCore", "Logprob", "Update"]
+
+
+class EngineCore:
+    """Token ids in, token ids out. Any thread may call it, but only one at a time.
+
+    `progress(done, total)` is called during the warm-up.
+    """
+
+    def __init__(
+        self, model: CausalLM, settings: CoreSettings, progress: Callable[[int, int], None] | None = None
+    ) -> None:
+        self._runner: Runner | None = Runner(model, settings, progress)
+        self.capacity = self._runner.capacity
+        self.max_model_len = self.capacity.max_model_len
+        self._scheduler = Scheduler(self.capacity)
+        self._in_flight: deque[PendingStep] = deque()
+        # A CPU computes a step while it is submitted, so running ahead would only delay each token.
+        self._depth = settings.steps_in_flight or (2 if model.device.type == "cuda" else 1)
+        self._compilations = 0
+
+    @property
+    def busy(self) -> bool:
+        """Whether any request or step in flight remains."""
+        return self._scheduler.busy
+
+    def add(
+        self,
+        request_id: int,
+        prompt_token_ids: Sequence[int],
+        params: SamplingParams,
+        *,
+        max_tokens: int,
+        seed: int,
+        stop_token_ids: frozenset[int],
+    ) -> None:
+        """Queue one sample. The keyword arguments replace those of `params`; token ids must be in the vocabulary."""
+        length = len(prompt_token_ids)
+        self._scheduler.add(
+            Request(request_id, list(prompt_token_ids), length, length + max_tokens, params, seed, stop_token_ids)
+        )
+
+    def abort(self, request_id: int) -> None:
+        """End a request, if it has not ended. Its memory returns once the steps in flight have retired."""
+        self._scheduler.abort(request_id)
+
+    def step(self) -> list[Update]:
+        """Submit steps until the queue is full, then wait for the oldest and report what it produced."""
+        if self._runner is None:
+            raise ValueError("the engine is closed")
+        try:
+            while len(self._in_flight) < self._depth and (plan := self._scheduler.plan()):
+                self._in_flight.append(self._runner.submit(plan))
+            self._compilations = self._runner.compilations
+            return self._scheduler.retire(self._in_flight.popleft().wait()) if self._in_flight else []
+        except BaseException:
+            # An interrupt can leave a step half run. Admission resets a row, so starting over mends everything.
+            self._in_flight.clear()
+            self._scheduler.restart()
+            raise
+
+    def stats(self) -> dict[str, int]:
+        scheduler = self._scheduler
+        return {
+            **asdict(scheduler.counters),
+            "cached_tokens": 0,
+            "draft_tokens": 0,
+            "accepted_tokens": 0,
+            "compilations": self._compilations,
+            "running": len(scheduler.running),
+            "waiting": len(scheduler.waiting),
+            "pages_in_use": scheduler.pages.in_use,
+        }
+
+    def close(self) -> None:
+        """Drop every request, and free the pools and graphs. The counters stay readable."""
+        runner, self._runner = self._runner, None
+        self._in_flight.clear()
+        self._scheduler.abort_all()
+        if runner is not None:
+            runner.close()

@@ -1,0 +1,79 @@
+"""The plain data that the scheduler and the runner exchange."""
+
+from dataclasses import dataclass, field
+
+from octavo.sampling_params import SamplingParams
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """What there is to hand out. Rows, pages and slots count from 1, since 0 stands for padding."""
+
+    rows: int
+    pages: int
+    slots: int  # 0 for a model without recurrent state
+    page_size: int
+    step_tokens: int
+    max_model_len: int
+
+
+@dataclass(frozen=True, slots=True)
+class Logprob:
+    """A token's log probability before temperature and penalties, and its rank, from 1."""
+
+    logprob: float
+    rank: int
+
+
+Logprobs = dict[int, Logprob]
+
+
+@dataclass(slots=True)
+class Admission:
+    """A request takes over a row. After a preemption, `token_ids` goes on past the prompt."""
+
+    row: int
+    slot: int
+    token_ids: list[int]
+    prompt_length: int
+    max_length: int
+    params: SamplingParams
+    seed: int
+    stop_token_ids: frozenset[int]
+
+
+@dataclass(slots=True)
+class Chunk:
+    """Tokens that a row prefills, from position `start`."""
+
+    row: int
+    start: int
+    token_ids: list[int]
+    read_slot: int  # 0 starts from a fresh state
+    write_slot: int
+    samples: bool  # whether a token is drawn after the last position
+    # The prompt tokens that follow the chunk's first positions, where their logprobs are wanted.
+    scored_token_ids: list[int] = field(default_factory=list)
+    scored_top: int = 0
+
+
+@dataclass(slots=True)
+class StepPlan:
+    """One pass of the model. Decoding rows bring no tokens or positions: the device knows them."""
+
+    admissions: list[Admission] = field(default_factory=list)
+    new_pages: list[tuple[int, int, int]] = field(default_factory=list)  # row, index in its table, page
+    decode_rows: list[int] = field(default_factory=list)
+    max_decode_length: int = 0
+    chunks: list[Chunk] = field(default_factory=list)
+    # For each draw that wants logprobs, by its index in `StepResult.token_ids`: how many of the likeliest tokens.
+    top_logprobs: dict[int, int] = field(default_factory=dict)
+
+
+@dataclass(slots=True)
+class StepResult:
+    # One draw per decoding row, then one per chunk that samples; -1 from a row that had already finished.
+    token_ids: list[int]
+    logprobs: dict[int, Logprobs]  # keyed like `StepPlan.top_logprobs`
+    prompt_logprobs: list[list[Logprobs]]  # per chunk
+    logit_rows: int
