@@ -1,0 +1,136 @@
+"""Reads config.json through transformers, which knows its old and new spellings."""
+
+import copy
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from octavo import arguments
+
+# The text config of transformers, whose attributes differ from family to family.
+Config: TypeAlias = Any
+
+# Each architecture, with its `model_type`.
+ARCHITECTURES = {
+    "LlamaForCausalLM": "llama",
+    "MistralForCausalLM": "mistral",
+    "Qwen2ForCausalLM": "qwen2",
+    "Qwen3ForCausalLM": "qwen3",
+    "Qwen3_5ForCausalLM": "qwen3_5_text",
+    "Qwen3_5ForConditionalGeneration": "qwen3_5",
+}
+MAX_JSON_BYTES = 64 << 20
+MAX_LAYERS = 1024
+_WRAPPER_KEYS = ("architectures", "model_type", "quantization_config", "text_config", "vision_config")
+_SIZES = (
+    "vocab_size",
+    "hidden_size",
+    "intermediate_size",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "head_dim",
+    "max_position_embeddings",
+    "linear_num_key_heads",
+    "linear_num_value_heads",
+    "linear_key_head_dim",
+    "linear_value_head_dim",
+    "linear_conv_kernel_dim",
+)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        if path.stat().st_size > MAX_JSON_BYTES:
+            raise ValueError(f"it is larger than {MAX_JSON_BYTES >> 20} MiB")
+        stored = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise ValueError(f"cannot read {path} as JSON: {error}") from error
+    if not isinstance(stored, dict):
+        raise ValueError(f"{path} must hold a JSON object")
+    return stored
+
+
+def apply_overrides(stored: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """Merge `overrides` into a config, key by key. In a wrapper, they reach the text config with or without nesting."""
+    text, nested = stored.get("text_config"), overrides.get("text_config", {})
+    if not isinstance(text, dict):
+        if nested:
+            raise ValueError("hf_overrides has a text_config, but this config has none: give its keys directly")
+        return _merge(stored, _respell_rope(stored, overrides))
+    if not isinstance(nested, Mapping):
+        raise arguments.refusal("hf_overrides['text_config']", "a dict", nested)
+    inner = {key: value for key, value in overrides.items() if key not in _WRAPPER_KEYS} | dict(nested)
+    outer = {key: value for key, value in {**overrides, **inner}.items() if key in _WRAPPER_KEYS or key in stored}
+    return _merge(stored, outer) | {"text_config": _merge(text, _respell_rope(text, inner))}
+
+
+def text_config(stored: dict[str, Any]) -> Config:
+    """The language model's config, with `head_dim`, `tie_word_embeddings` and `dtype` settled."""
+    from transformers import CONFIG_MAPPING
+
+    model_type = _model_type(stored)
+    text = stored.get("text_config") if isinstance(stored.get("text_config"), dict) else stored
+    assert text is not None
+    if "num_hidden_layers" in text:
+        arguments.integer("the config's num_hidden_layers", text["num_hidden_layers"], 1, MAX_LAYERS)
+    for name in _SIZES:
+        if text.get(name) is not None:
+            arguments.integer(f"the config's {name}", text[name], 1)
+    try:
+        whole = CONFIG_MAPPING[model_type].from_dict(copy.deepcopy(stored))
+    except Exception as error:  # its validators raise errors of many kinds
+        raise ValueError(f"transformers refuses this config: {' '.join(str(error).split())}") from error
+    config = whole.get_text_config()
+    config.tie_word_embeddings = bool(stored.get("tie_word_embeddings", config.tie_word_embeddings))
+    config.dtype = config.dtype or whole.dtype
+    config.head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    return config
+
+
+def eos_token_ids(stored: dict[str, Any]) -> tuple[int, ...]:
+    """Those that the file states. The defaults of transformers' classes belong to other tokenizers."""
+    found: list[int] = []
+    for config in (stored, stored.get("text_config") or {}):
+        ids = config.get("eos_token_id")
+        for token in ids if isinstance(ids, list) else [] if ids is None else [ids]:
+            found.append(arguments.integer("the config's eos_token_id", token, 0))
+    return tuple(dict.fromkeys(found))
+
+
+def _model_type(stored: dict[str, Any]) -> str:
+    names, model_type = stored.get("architectures") or [], stored.get("model_type")
+    if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
+        raise arguments.refusal("the config's architectures", "a list of names", names)
+    if model_type in tuple(ARCHITECTURES.values()) and (not names or any(name in ARCHITECTURES for name in names)):
+        return str(model_type)
+    raise ValueError(
+        f"unknown architecture {', '.join(map(repr, names)) or 'None'} with model_type {model_type!r}; "
+        f"the known ones are {', '.join(f'{name} ({kind})' for name, kind in ARCHITECTURES.items())}"
+    )
+
+
+def _merge(base: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    merged = dict(base)
+    for key, value in overrides.items():
+        both_nested = isinstance(value, Mapping) and isinstance(base.get(key), Mapping)
+        merged[key] = _merge(base[key], value) if both_nested else value
+    return merged
+
+
+def _respell_rope(stored: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """Put RoPE overrides in the config's own spelling: given both, transformers drops one, base frequency and all."""
+    respelled = dict(overrides)
+    key = "rope_parameters" if stored.get("rope_parameters") and not stored.get("rope_scaling") else "rope_scaling"
+    rope: dict[str, Any] = {}
+    for spelling in ("rope_scaling", "rope_parameters"):
+        if spelling in respelled:
+            given = respelled.pop(spelling)
+            if not isinstance(given, Mapping | None):
+                raise arguments.refusal(f"hf_overrides[{spelling!r}]", "a dict", given)
+            rope |= {"rope_type": "default"} if given is None else given
+    if "type" in rope:
+        rope.setdefault("rope_type", rope.pop("type"))
+    if key == "rope_parameters":
+        rope |= {name: respelled.pop(name) for name in ("rope_theta", "partial_rotary_factor") if name in respelled}
+    return respelled | ({key: rope} if rope else {})

@@ -1,0 +1,94 @@
+"""Finds a checkpoint's files, in a folder or on the hub."""
+
+import glob
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+from huggingface_hub.utils import HFValidationError, validate_repo_id
+
+from octavo import arguments
+from octavo.checkpoint.config import Config, apply_overrides, eos_token_ids, read_json, text_config
+from octavo.checkpoint.dummy import DummyTensors
+from octavo.checkpoint.schemes import StoredScheme, declared_scheme
+from octavo.checkpoint.shards import Shards, shard_names
+
+_SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """`folder` is local, and holds the tokenizer, chat template and generation config where the source has them."""
+
+    folder: Path
+    config: Config
+    eos_token_ids: tuple[int, ...]
+    stored_scheme: StoredScheme | None
+    dummy: bool
+    hub_name: str | None
+
+    def tensors(self) -> Shards | DummyTensors:
+        """Reads the shards' headers. Shards are downloaded only now, once the config has been accepted."""
+        if self.dummy:
+            return DummyTensors()
+        names = shard_names(self.folder)
+        if self.hub_name and not all((self.folder / name).is_file() for name in names):
+            # A snapshot's folder is named after its commit, so the weights match the config even if the branch moved.
+            _download(self.hub_name, self.folder.name, allow_patterns=[glob.escape(name) for name in names])
+        return Shards([self.folder / name for name in names])
+
+
+def open_checkpoint(
+    model: str | os.PathLike[str],
+    *,
+    revision: str | None = None,
+    hf_overrides: Mapping[str, Any] | None = None,
+    load_format: str = "auto",
+) -> Checkpoint:
+    """Open a folder or a hub repository, and check its config. No code of the checkpoint's is ever run."""
+    arguments.choice("load_format", load_format, ("auto", "dummy"))
+    if not isinstance(model, str | os.PathLike) or not os.fspath(model):
+        raise arguments.refusal("model", "a hub name or a folder", model)
+    if not isinstance(revision, str | None):
+        raise arguments.refusal("revision", "the name of a branch, tag or commit", revision)
+    if not isinstance(hf_overrides, Mapping | None):
+        raise arguments.refusal("hf_overrides", "a dict", hf_overrides)
+    folder, hub_name = _locate(model, revision)
+    if not (folder / "config.json").is_file():
+        raise ValueError(f"{os.fspath(model)!r} has no config.json")
+    stored = apply_overrides(read_json(folder / "config.json"), hf_overrides or {})
+    config = text_config(stored)
+    scheme = declared_scheme(stored, folder)
+    return Checkpoint(folder, config, eos_token_ids(stored), scheme, load_format == "dummy", hub_name)
+
+
+def _locate(model: str | os.PathLike[str], revision: str | None) -> tuple[Path, str | None]:
+    path = Path(os.path.expanduser(model))  # noqa: PTH111 (Path's own raises for an unknown user)
+    if os.path.isdir(path):  # noqa: PTH112 (Path's own raises for a name that is too long)
+        if revision is not None:
+            raise ValueError(f"revision applies to hub names, and {str(path)!r} is a folder")
+        return path, None
+    if os.path.exists(path):  # noqa: PTH110
+        raise ValueError(f"model {str(path)!r} is a file; name the folder that holds config.json and the safetensors")
+    if not isinstance(model, str) or not _is_hub_name(model):
+        raise ValueError(f"the model folder {os.fspath(model)!r} does not exist")
+    return _download(model, revision, allow_patterns=_SMALL_FILES, ignore_patterns=["*/*"]), model
+
+
+def _is_hub_name(name: str) -> bool:
+    try:
+        validate_repo_id(name)
+    except HFValidationError:
+        return False
+    return True
+
+
+def _download(name: str, revision: str | None, **patterns: Any) -> Path:
+    try:
+        return Path(huggingface_hub.snapshot_download(name, revision=revision, **patterns))
+    except Exception as error:  # the hub's errors and its HTTP client's share no base class
+        cause = " ".join(str(error).split())
+        raise ValueError(f"model {name!r} is no folder, and could not be fetched from the hub: {cause}") from error

@@ -1,0 +1,98 @@
+"""Reads ranges of rows from safetensors files."""
+
+import json
+import math
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from octavo.checkpoint.config import read_json
+from octavo.formats import FP8
+
+DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F8_E4M3": FP8}
+_INDEX, _SINGLE = "model.safetensors.index.json", "model.safetensors"
+# One thread copies from the page cache at only a few GB/s.
+_THREADS = 4
+_PIECE_BYTES = 4 << 20
+
+
+@dataclass(frozen=True)
+class Header:
+    """Where a tensor lies. `dtype` is safetensors' name for it, and `offset` counts from the start of the file."""
+
+    file: Path
+    dtype: str
+    shape: tuple[int, ...]
+    offset: int
+
+
+def shard_names(folder: Path) -> list[str]:
+    """The files that transformers would read. Others, such as Mistral's consolidated copy, are left alone."""
+    if (folder / _SINGLE).is_file() or not (folder / _INDEX).is_file():
+        return [_SINGLE]
+    files = read_json(folder / _INDEX).get("weight_map")
+    if not isinstance(files, dict) or not files:
+        raise ValueError(f"{folder / _INDEX} has no weight_map")
+    for name in files.values():
+        if not isinstance(name, str) or Path(name).name != name:
+            raise ValueError(f"{folder / _INDEX} names the shard {name!r}, which is no file of its folder")
+    return sorted(set(files.values()))
+
+
+class Shards:
+    """The tensors of a checkpoint. They are read, not mapped: mapped pages count as the process's memory."""
+
+    def __init__(self, files: Sequence[Path]) -> None:
+        self.headers: dict[str, Header] = {}
+        for file in files:
+            for name, header in _read_headers(file).items():
+                if name in self.headers:
+                    raise ValueError(f"tensor {name!r} is in both {self.headers[name].file.name} and {file.name}")
+                self.headers[name] = header
+
+    def read(self, name: str, rows: range, device: torch.device) -> Tensor:
+        """Those `rows` of a tensor's first dimension, in its stored dtype. A scalar has one row."""
+        header = self.headers[name]
+        dtype, row_shape = DTYPES[header.dtype], header.shape[1:]
+        row_bytes = math.prod(row_shape) * dtype.itemsize
+        host = torch.empty(len(rows) * row_bytes, dtype=torch.uint8, device="cpu", pin_memory=device.type == "cuda")
+        buffer = host.numpy().data
+
+        def read_piece(start: int) -> None:
+            piece = buffer[start : start + _PIECE_BYTES]
+            with header.file.open("rb") as file:
+                file.seek(header.offset + rows.start * row_bytes + start)
+                if file.readinto(piece) != len(piece):
+                    raise ValueError(f"shard {header.file} was truncated while {name!r} was being read")
+
+        if len(buffer) <= _PIECE_BYTES:
+            read_piece(0)
+        else:
+            with ThreadPoolExecutor(_THREADS) as threads:
+                list(threads.map(read_piece, range(0, len(buffer), _PIECE_BYTES)))
+        # Torch reuses a pinned buffer only after its copy has ended, so the next read overlaps this upload.
+        return host.to(device, non_blocking=True).view(dtype).view(len(rows), *row_shape)
+
+
+def _read_headers(path: Path) -> dict[str, Header]:
+    if not path.is_file():
+        raise ValueError(f"the weights file {path} is missing; Octavo reads {_SINGLE}, or the shards of {_INDEX}")
+    try:
+        # The library checks the header against the file's length, but does not tell where the tensors lie.
+        with safe_open(path, "numpy"), path.open("rb") as file:
+            length = int.from_bytes(file.read(8), "little")
+            entries = json.loads(file.read(length))
+    except SafetensorError as error:
+        raise ValueError(f"shard {path} is truncated or is no safetensors file: {error}") from error
+    except OSError as error:
+        raise ValueError(f"cannot read shard {path}: {error}") from error
+    return {
+        name: Header(path, entry["dtype"], tuple(entry["shape"]), 8 + length + entry["data_offsets"][0])
+        for name, entry in entries.items()
+        if name != "__metadata__"
+    }

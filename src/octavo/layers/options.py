@@ -1,0 +1,33 @@
+"""How a model is to run."""
+
+from dataclasses import dataclass, field
+
+import torch
+
+from octavo import arguments
+from octavo.formats import Scheme
+from octavo.ops.backends import Backend
+
+
+@dataclass(frozen=True)
+class ModelOptions:
+    """`dtype=None` chooses one for the device. The three fields after `kv_cache_dtype` are switches for benchmarks."""
+
+    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+    dtype: torch.dtype | None = None
+    quantization: str | None = None
+    kv_cache_dtype: str = "auto"
+    # On an FP8 cache: a scale per token and head, K's scale, or queries in the model's dtype.
+    query_quantization: str = "per_token"
+    pack_projections: bool = True
+    preshuffle: bool = True
+    backend: Backend = field(default_factory=Backend)
+
+    def __post_init__(self) -> None:
+        if self.dtype not in (None, torch.bfloat16, torch.float16, torch.float32):
+            raise arguments.refusal("dtype", "bfloat16, float16 or float32", self.dtype)
+        arguments.choice("quantization", self.quantization, (None, *map(str, Scheme)))
+        arguments.choice("kv_cache_dtype", self.kv_cache_dtype, ("auto", "fp8"))
+        arguments.choice("query_quantization", self.query_quantization, ("per_token", "k_scale", "none"))
+        arguments.flag("pack_projections", self.pack_projections)
+        arguments.flag("preshuffle", self.preshuffle)

@@ -1,0 +1,5 @@
+"""The model families, and loading them."""
+
+from octavo.layers.options import ModelOptions
+
+__all__ = ["ModelOptions"]
