@@ -1,1 +1,18 @@
 """Kernels that anyone can call on tensors. `docs/ops.md` has their contracts."""
+
+from octavo.ops.attention import unified_attention
+from octavo.ops.gemm import gemm_a8w8, gemm_a8w8_blockscale, gemm_a8w8_bpreshuffle
+from octavo.ops.gemm.shuffle import shuffle_weight
+from octavo.ops.kv_cache import allocate_kv_cache, write_kv_cache
+from octavo.ops.quant import scaled_fp8_quant
+
+__all__ = [
+    "allocate_kv_cache",
+    "gemm_a8w8",
+    "gemm_a8w8_blockscale",
+    "gemm_a8w8_bpreshuffle",
+    "scaled_fp8_quant",
+    "shuffle_weight",
+    "unified_attention",
+    "write_kv_cache",
+]

@@ -40,3 +40,14 @@ def dtype_name(dtype: torch.dtype) -> str:
 def with_dense_rows(tensor: Tensor) -> Tensor:
     """`tensor`, copied only if its last dimension is strided."""
     return tensor if tensor.stride(-1) == 1 else tensor.clone(memory_format=torch.contiguous_format)
+
+
+def check_scalar(name: str, scale: Tensor | None, device: torch.device) -> None:
+    """Raise unless `scale` is None or one FP32 value. That value may be expanded to any shape, as vLLM does."""
+    if scale is None:
+        return
+    check_tensor(name, scale, getattr(scale, "shape", ()), [torch.float32], device)
+    if scale.numel() != 1 and any(
+        size > 1 and stride for size, stride in zip(scale.shape, scale.stride(), strict=True)
+    ):
+        raise ValueError(f"{name} must hold one value for the whole tensor, not shape {list(scale.shape)}")

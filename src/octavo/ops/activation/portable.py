@@ -1,0 +1,36 @@
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from octavo.formats.activation import Activation, InputFormat
+from octavo.ops.backends import Backend
+from octavo.ops.device_code import await_inputs
+from octavo.ops.quant.device_code import emit_row, launch_rows
+
+
+def gated(gate: Tensor, x: Tensor, silu: bool, emit: InputFormat, backend: Backend) -> Activation:
+    _, heads, head_dim = x.shape
+    arguments = gate, gate.stride()[:2], x, x.stride()[:2], head_dim, silu
+    return launch_rows(gated_kernel, x, heads * head_dim, emit, backend, *arguments)
+
+
+@triton.jit
+def load_heads(source, strides, columns, HEAD_DIM: tl.constexpr, COLUMNS: tl.constexpr):
+    source += tl.program_id(0).to(tl.int64) * strides[0]
+    offsets = columns if HEAD_DIM == COLUMNS else columns // HEAD_DIM * strides[1] + columns % HEAD_DIM
+    return tl.load(source + offsets, columns < COLUMNS, other=0.0).to(tl.float32)
+
+
+@triton.jit
+def gated_kernel(
+    gate, gate_strides, x, x_strides, HEAD_DIM: tl.constexpr, SILU: tl.constexpr, outputs,
+    COLUMNS: tl.constexpr, PIECE: tl.constexpr, BLOCKED: tl.constexpr, EARLY: tl.constexpr,
+):  # fmt: skip
+    await_inputs(EARLY)
+    pieces = ()
+    for i in tl.static_range((COLUMNS + PIECE - 1) // PIECE):
+        columns = i * PIECE + tl.arange(0, PIECE)
+        z = load_heads(gate, gate_strides, columns, HEAD_DIM, COLUMNS)
+        piece = load_heads(x, x_strides, columns, HEAD_DIM, COLUMNS) * tl.sigmoid(z)
+        pieces += (piece * z if SILU else piece,)
+    emit_row(pieces, outputs, COLUMNS, BLOCKED)

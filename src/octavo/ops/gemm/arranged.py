@@ -1,0 +1,93 @@
+"""The engine's side of the products: weights laid out once, for the backend that will read them."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from octavo.formats import BLOCK, QuantizedTensor, Scheme
+from octavo.formats.activation import COLUMN_MULTIPLE, PLAIN, Activation, InputFormat
+from octavo.ops.backends import Backend
+from octavo.ops.gemm import multiply
+from octavo.ops.gemm.product import Product
+from octavo.ops.gemm.shuffle import ROWS, pad_matrix, shuffle_weight
+from octavo.ops.quant import quantize_input
+
+
+@dataclass(frozen=True)
+class ArrangedWeight:
+    """A `[N, K]` weight. A quantized one is padded to 16 rows and 32 columns with zeros of scale 1."""
+
+    values: Tensor
+    scale: Tensor | None = None
+    scheme: Scheme | None = None
+    shuffled: bool = False
+    input_format: InputFormat = PLAIN
+
+    @property
+    def nbytes(self) -> int:
+        return self.values.nbytes + (0 if self.scale is None else self.scale.nbytes)
+
+    def rows(self, start: int, stop: int) -> "ArrangedWeight":
+        """A view of these rows, and of the padding that completes their last group."""
+        if self.scale is None:
+            return replace(self, values=self.values[start:stop])
+        if start % row_multiple(self.scheme):
+            raise ValueError(
+                f"a view of {self.scheme} weights starts at a multiple of {row_multiple(self.scheme)} rows"
+            )
+        stop += -stop % ROWS
+        per_scale = BLOCK if self.scheme is Scheme.FP8_BLOCK else 1
+        return replace(
+            self, values=self.values[start:stop], scale=self.scale[start // per_scale : -(-stop // per_scale)]
+        )
+
+
+def row_multiple(scheme: Scheme | None) -> int:
+    """Rows that cannot be parted: they share a scale or a shuffled tile."""
+    return BLOCK if scheme is Scheme.FP8_BLOCK else ROWS
+
+
+def arrange_weight(
+    weight: Tensor | QuantizedTensor, *, backend: Backend | str = "auto", preshuffle: bool = True
+) -> ArrangedWeight:
+    if isinstance(weight, Tensor):
+        return ArrangedWeight(weight)
+    n, k = weight.values.shape
+    values, scale = pad_matrix(weight.values, n + -n % ROWS, k + -k % COLUMN_MULTIPLE), weight.scale
+    shuffled = preshuffle and weight.scheme is not Scheme.FP8_BLOCK
+    if weight.scheme is not Scheme.FP8_BLOCK:
+        scale = pad(scale, (0, 0, 0, -n % ROWS), value=1.0)
+    values = shuffle_weight(values) if shuffled else values.contiguous()
+    return ArrangedWeight(values, scale.contiguous(), weight.scheme, shuffled, InputFormat(False, weight.scheme))
+
+
+def linear(
+    x: Activation,
+    weight: ArrangedWeight,
+    bias: Tensor | None = None,
+    *,
+    dtype: torch.dtype,
+    backend: Backend | str = "auto",
+) -> Tensor:
+    """`x @ weight.T + bias` in `dtype`, with a column for each row of the weight, padding included."""
+    if weight.scale is None:
+        return _plain_product(x.require_plain(), weight.values, bias, dtype)
+    backend = Backend.of(backend)
+    if bias is not None and len(bias) != len(weight.values):
+        raise ValueError(f"bias must be padded like its weight, to {len(weight.values)} entries, not {len(bias)}")
+    quantized = x.quantized
+    if quantized is None or quantized.scheme is not weight.scheme:
+        quantized = quantize_input(x.require_plain(), weight.input_format, backend=backend).quantized
+        assert quantized is not None
+    blocked = weight.scheme is Scheme.FP8_BLOCK
+    operands = quantized.values, weight.values, quantized.scale, weight.scale
+    return multiply(Product(*operands, bias, dtype, weight.shuffled, blocked, constant_weights=True), backend)
+
+
+def _plain_product(x: Tensor, w: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    if dtype == x.dtype or not x.is_cuda:
+        return torch.nn.functional.linear(x, w, None if bias is None else bias.to(x.dtype)).to(dtype)
+    out = torch.mm(x, w.T, out_dtype=dtype)  # cuBLAS keeps its FP32 sums
+    return out if bias is None else out + bias

@@ -1,0 +1,22 @@
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from octavo.formats import FP8, quantize_activation, saturate, scale_for
+from octavo.formats.activation import COLUMN_MULTIPLE, Activation, InputFormat
+
+
+def scaled_fp8_quant(x: Tensor, scale: Tensor | None, per_token: bool) -> tuple[Tensor, Tensor]:
+    x = x.float()
+    if scale is None:
+        amax = x.abs().amax(1, keepdim=True)
+        scale = scale_for(amax if per_token else pad(amax, (0, 0, 0, 1)).amax(0))  # the added zero serves an empty x
+    return saturate(x / scale.reshape(-1, 1), FP8), scale
+
+
+def emit_rows(rows: Tensor, dtype: torch.dtype, emit: InputFormat) -> Activation:
+    """How every fused op ends: its FP32 `rows` are rounded to `dtype`, or padded and quantized, or both."""
+    plain = rows.to(dtype) if emit.plain else None
+    if emit.scheme is None:
+        return Activation(plain)
+    return Activation(plain, quantize_activation(pad(rows, (0, -rows.shape[1] % COLUMN_MULTIPLE)), emit.scheme))
