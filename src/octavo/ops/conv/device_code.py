@@ -1,0 +1,66 @@
+"""What the convolution shares with the GDN kernels: ragged tiles, and one step on a window."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def sequence_bounds(starts, equal_length, sequence):
+    """A sequence's first token, in 64 bits, and its length."""
+    if starts is None:
+        start, length = sequence.to(tl.int64) * equal_length, equal_length
+    else:
+        start = tl.load(starts + sequence).to(tl.int64)
+        length = (tl.load(starts + sequence + 1) - start).to(tl.int32)
+    return start, length
+
+
+@triton.jit
+def first_tile(start, sequence, TILE: tl.constexpr):
+    """Numbers tiles without a prefix sum. `tokens // TILE + sequences` numbers suffice, and a few go unused."""
+    return start // TILE + sequence
+
+
+@triton.jit
+def locate_tile(starts, equal_length, sequences, tile, TILE: tl.constexpr):
+    """The tile's sequence, that sequence's bounds, and the tile's first token within it: past its end if unused."""
+    sequence, beyond = tl.zeros_like(sequences), sequences
+    while beyond - sequence > 1:
+        middle = (sequence + beyond) // 2
+        middle_start, _ = sequence_bounds(starts, equal_length, middle)
+        reached = first_tile(middle_start, middle, TILE) <= tile
+        sequence, beyond = tl.where(reached, middle, sequence), tl.where(reached, beyond, middle)
+    start, length = sequence_bounds(starts, equal_length, sequence)
+    return sequence, start, length, (tile - first_tile(start, sequence, TILE)).to(tl.int32) * TILE
+
+
+@triton.jit
+def ring_entry(position, WIDTH: tl.constexpr):
+    """Positions down to `-WIDTH` have an entry too, which holds zeros."""
+    return (position + WIDTH) % WIDTH
+
+
+@triton.jit
+def silu(x):
+    return x / (1 + tl.exp(-x))
+
+
+@triton.jit
+def convolve_token(x, weight, source, channel, live, position, resumes, CHANNELS: tl.constexpr, WIDTH: tl.constexpr):
+    """One token's output in some channels, as FP32 that was rounded to the dtype of `x`, as in a prefill."""
+    taps = weight + channel * WIDTH + WIDTH - 1
+    total = tl.load(x + channel, live, 0.0).to(tl.float32) * tl.load(taps, live, 0.0).to(tl.float32)
+    for back in tl.static_range(1, WIDTH):
+        earlier = tl.load(source + ring_entry(position - back, WIDTH) * CHANNELS + channel, live & resumes, 0.0)
+        total += earlier.to(tl.float32) * tl.load(taps - back, live, 0.0).to(tl.float32)
+    return silu(total).to(x.dtype.element_ty).to(tl.float32)
+
+
+@triton.jit
+def push_token(x, source, target, channel, live, position, resumes, moves, CHANNELS: tl.constexpr, WIDTH: tl.constexpr):
+    """Puts the token into the spare entry, which no program reads. A window that `moves` takes the rest along."""
+    tl.store(target + ring_entry(position, WIDTH) * CHANNELS + channel, tl.load(x + channel, live), live)
+    if moves:
+        for back in tl.static_range(1, WIDTH):
+            entry = ring_entry(position - back, WIDTH) * CHANNELS + channel
+            tl.store(target + entry, tl.load(source + entry, live & resumes, 0.0), live)

@@ -1,0 +1,62 @@
+"""What the kernels of the gated delta rule share: gates, norms, and states in slots."""
+
+import triton
+import triton.language as tl
+
+from octavo.ops.gdn import problem
+
+NORM_EPSILON = tl.constexpr(problem.NORM_EPSILON)
+
+
+@triton.jit
+def activate_gates(g, beta, a_log, dt_bias, head):
+    """The log decay and the strength in FP32, from what `Gates` holds."""
+    g, beta = g.to(tl.float32), beta.to(tl.float32)
+    if a_log is not None:
+        rate = tl.exp(tl.load(a_log + head).to(tl.float32))
+        g = -rate * _softplus(g + tl.load(dt_bias + head).to(tl.float32))
+        beta = 1 / (1 + tl.exp(-beta))
+    return g, beta
+
+
+@triton.jit
+def _softplus(x):
+    small = tl.exp(-tl.abs(x))
+    # `1 + small` would round away the slow decays, which matter over long contexts.
+    series = small * (1 - small * (1 / 2 - small * (1 / 3 - small / 4)))
+    return tl.maximum(x, 0.0) + tl.where(small < 1 / 32, series, tl.log(1 + small))
+
+
+@triton.jit
+def inverse_norm(x):
+    """Along the last axis."""
+    x = x.to(tl.float32)
+    return tl.rsqrt(tl.sum(x * x, -1) + NORM_EPSILON)
+
+
+@triton.jit
+def find_slot(slots, sequence):
+    """The sequence's entry in a pool, in 64 bits, and whether it may be used."""
+    if slots is None:
+        slot, usable = sequence.to(tl.int64), sequence >= 0
+    else:
+        slot = tl.load(slots + sequence).to(tl.int64)
+        usable = slot != 0
+    return slot, usable
+
+
+@triton.jit
+def load_state(source, read_slots, sequence, offsets, live, SLOT_SIZE: tl.constexpr):
+    if source is None:
+        state = tl.zeros(offsets.shape, tl.float32)
+    else:
+        slot, usable = find_slot(read_slots, sequence)
+        state = tl.load(source + slot * SLOT_SIZE + offsets, live & usable, 0.0)
+    return state
+
+
+@triton.jit
+def store_state(target, write_slots, sequence, offsets, live, state, SLOT_SIZE: tl.constexpr):
+    if target is not None:
+        slot, usable = find_slot(write_slots, sequence)
+        tl.store(target + slot * SLOT_SIZE + offsets, state, live & usable)

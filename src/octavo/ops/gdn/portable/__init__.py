@@ -1,0 +1,1 @@
+"""The gated delta rule in Triton: `chunked` for prefill, `recurrent` for decode."""
