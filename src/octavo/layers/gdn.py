@@ -1,0 +1,93 @@
+"""The gated delta network (GDN) layer: projections and a gated norm around the recurrent mixer."""
+
+from torch import Tensor
+
+from octavo.checkpoint.config import Config
+from octavo.checkpoint.dummy import Normal
+from octavo.checkpoint.weights import Weights
+from octavo.formats import Scheme
+from octavo.formats.activation import Activation, InputFormat
+from octavo.layers.batch import Batch
+from octavo.layers.caches import Cache
+from octavo.layers.gdn_mixer import GdnMixer
+from octavo.layers.linear import Linear, Part, Pack
+from octavo.layers.norm import RmsNorm
+from octavo.layers.options import ModelOptions
+from octavo.ops.norm import gated_rms_norm
+
+
+class Gdn:
+    """The input projections are one allocation, `[q | k | v | z | b | a]`, where their formats agree.
+
+    Few tokens take one product over all of it. Beyond the limit in the tile table, QKVZ and BA take one each, on views.
+    """
+
+    mixer: GdnMixer
+    apart: list[Pack]
+
+    def __init__(self, weights: Weights, module: str, config: Config, options: ModelOptions) -> None:
+        key_heads, value_heads = config.linear_num_key_heads, config.linear_num_value_heads
+        if value_heads % key_heads:
+            raise ValueError(f"linear_num_key_heads {key_heads} does not divide linear_num_value_heads {value_heads}")
+        hidden, values = config.hidden_size, value_heads * config.linear_value_head_dim
+        channels = 2 * key_heads * config.linear_key_head_dim + values
+        self.config, self.backend, self.pack = config, options.backend, options.pack_projections
+        self.device = weights.device
+
+        qkv = Part.declare(weights, f"{module}.in_proj_qkv", channels, hidden)
+        z = Part.declare(weights, f"{module}.in_proj_z", values, hidden)
+        # Qwen's block layout leaves b and a unquantized: they are shorter than a block.
+        per_row = Scheme.FP8, Scheme.INT8
+        b, a = (Part(weights.matrix(f"{module}.in_proj_{name}", value_heads, hidden, per_row)) for name in "ba")
+        self.projections = Linear([qkv, z, b, a], weights, options)
+        self.out = Linear([Part.declare(weights, f"{module}.out_proj", hidden, values)], weights, options)
+        self.norm = RmsNorm(weights, f"{module}.norm", config.linear_value_head_dim, config.rms_norm_eps, self.backend)
+        self.mixer_sources = (
+            weights.tensor(f"{module}.conv1d.weight", (channels, 1, config.linear_conv_kernel_dim), Normal(0, 0.4)),
+            weights.tensor(f"{module}.A_log", (value_heads,), Normal(0, 1)),
+            weights.tensor(f"{module}.dt_bias", (value_heads,), Normal(-3, 1)),
+        )
+
+    def load(self, input_gain: Tensor) -> None:
+        for child in (self.projections, self.out, self.norm):
+            child.load()
+        self.apart = self.projections.split_before(2)
+        conv_weight, a_log, dt_bias = (source.read() for source in self.mixer_sources)
+        self.mixer = GdnMixer(
+            conv_weight.squeeze(1).to(self.out.dtype),
+            a_log.float(),
+            dt_bias.float(),
+            key_heads=self.config.linear_num_key_heads,
+            value_heads=self.config.linear_num_value_heads,
+            key_dim=self.config.linear_key_head_dim,
+            value_dim=self.config.linear_value_head_dim,
+            dtype=self.out.dtype,
+            backend=self.backend,
+        )
+        self._mixer_bytes = conv_weight.numel() * self.out.dtype.itemsize + 4 * (len(a_log) + len(dt_bias))
+
+    @property
+    def caches(self) -> list[Cache]:
+        return list(self.mixer.caches)
+
+    @property
+    def input_format(self) -> InputFormat:
+        return self.projections.input_format
+
+    @property
+    def nbytes(self) -> int:
+        return self.projections.nbytes + self.out.nbytes + self.norm.nbytes + self._mixer_bytes
+
+    def update_caches(self, x: Activation, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Advance the rows' states. Returns the mixed values and their gate."""
+        packed = self.pack and self.backend.tile("gdn.packing", self.device, x.tokens)["packed"]
+        qkv, z, b, a = self.projections(x, None if packed else self.apart)
+        return self.mixer(qkv, b, a, batch), z
+
+    def __call__(self, x: Activation, batch: Batch, outputs: Tensor | None = None) -> Tensor:
+        """`[tokens, hidden]`, or only the rows of the token indices `outputs`. Every token advances the state."""
+        mixed, z = self.update_caches(x, batch)
+        if outputs is not None:
+            mixed, z = mixed.index_select(0, outputs), z.index_select(0, outputs)
+        emit = self.out.input_format
+        return self.out(gated_rms_norm(mixed, z, self.norm.gain, self.norm.eps, emit=emit, backend=self.backend))[0]

@@ -1,0 +1,57 @@
+"""The two ends of a model: the embedding table and the LM head. Neither is ever quantized."""
+
+import torch
+from torch import Tensor
+
+from octavo.checkpoint.config import Config
+from octavo.checkpoint.weights import Matrix, Weights
+from octavo.formats.activation import Activation
+from octavo.layers.linear import read_joined
+from octavo.log import warn_once
+from octavo.ops.backends import Backend
+from octavo.ops.gemm.arranged import ArrangedWeight, arrange_weight, linear
+
+_COMPARED_ROWS = 256
+
+
+class Vocabulary:
+    """Turns token ids into embeddings, and normalized hidden states into logits."""
+
+    table: Tensor
+    head: ArrangedWeight
+    nbytes: int
+
+    def __init__(self, weights: Weights, embedding: str, config: Config, backend: Backend) -> None:
+        self.size, self.tied, self.backend = config.vocab_size, config.tie_word_embeddings, backend
+        shape = config.vocab_size, config.hidden_size
+        self.table_source = weights.matrix(embedding, *shape, schemes=())
+        stored = not self.tied or weights.has("lm_head.weight")
+        self.head_source = weights.matrix("lm_head", *shape, schemes=()) if stored else None
+
+    def load(self) -> None:
+        self.table = head = _read(self.table_source)
+        if self.head_source and not (self.tied and self._is_copy(self.head_source)):
+            head = _read(self.head_source)
+        self.head = arrange_weight(head, backend=self.backend)
+        self.nbytes = self.table.nbytes + (0 if head is self.table else self.head.nbytes)
+
+    def embed(self, token_ids: Tensor) -> Tensor:
+        return torch.embedding(self.table, token_ids)
+
+    def logits(self, normed: Tensor) -> Tensor:
+        """FP32 `[rows, vocabulary]`."""
+        return linear(Activation(normed), self.head, dtype=torch.float32, backend=self.backend)[:, : self.size]
+
+    def _is_copy(self, head: Matrix) -> bool:
+        """Fine-tunes can train a head of their own and leave the config tied; transformers then uses that head."""
+        rows = range(min(self.size, _COMPARED_ROWS))
+        if torch.equal(head.values.read(rows).to(self.table.dtype), self.table[: len(rows)]):
+            return True
+        warn_once("the config ties lm_head.weight to the embeddings, but the stored one differs and is used instead")
+        return False
+
+
+def _read(matrix: Matrix) -> Tensor:
+    values, _ = read_joined([matrix])
+    assert isinstance(values, Tensor)
+    return values

@@ -1,0 +1,127 @@
+"""Projections. Those that read the same input and agree in format are packed into one weight and one pack."""
+
+import functools
+import itertools
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from octavo.checkpoint.dummy import Normal
+from octavo.checkpoint.weights import Matrix, Source, Weights
+from octavo.formats import BLOCK, QuantizedTensor, Scheme
+from octavo.formats.activation import Activation, InputFormat
+from octavo.layers.options import ModelOptions
+from octavo.ops.gemm.arranged import ArrangedWeight, arrange_weight, linear, row_multiple
+
+
+@dataclass(frozen=True)
+class Part:
+    """One projection of the checkpoint."""
+
+    matrix: Matrix
+    bias: Source | None = None
+
+    @staticmethod
+    def declare(weights: Weights, module: str, rows: int, columns: int, *, bias: bool = False) -> "Part":
+        matrix = weights.matrix(module, rows, columns)
+        return Part(matrix, weights.tensor(f"{module}.bias", (rows,), Normal(0, 0.1)) if bias else None)
+
+
+@dataclass(frozen=True)
+class Pack:
+    """A weight, and the output columns of each part in it."""
+
+    weight: ArrangedWeight
+    bias: Tensor | None
+    columns: tuple[slice, ...]
+
+    def parts(self, first: int, stop: int) -> "Pack":
+        """The product of some parts alone, on a view of the same weight."""
+        start = self.columns[first].start
+        end = _round_up(self.columns[stop - 1].stop, 16)
+        columns = tuple(slice(part.start - start, part.stop - start) for part in self.columns[first:stop])
+        return Pack(self.weight.rows(start, end), None if self.bias is None else self.bias[start:end], columns)
+
+
+class Linear:
+    """Projects one input by each of `parts`. Neighbours of one format share a pack."""
+
+    packs: list[Pack]
+    input_format: InputFormat
+
+    def __init__(self, parts: Sequence[Part], weights: Weights, options: ModelOptions) -> None:
+        self.parts, self.dtype, self.options = parts, weights.dtype, options
+
+    def load(self) -> None:
+        groups = itertools.groupby(self.parts, lambda part: part.matrix.scheme)
+        self.packs = [self._load_pack(list(parts)) for _, parts in groups]
+        self.input_format = functools.reduce(operator.or_, (pack.weight.input_format for pack in self.packs))
+
+    @property
+    def nbytes(self) -> int:
+        return sum(pack.weight.nbytes + nbytes_of(pack.bias) for pack in self.packs)
+
+    def split_before(self, part: int) -> list[Pack]:
+        """`packs`, with `part` starting one of its own. No weight is copied."""
+        packs = []
+        for pack in self.packs:
+            count = len(pack.columns)
+            packs += [pack.parts(0, part), pack.parts(part, count)] if 0 < part < count else [pack]
+            part -= count
+        return packs
+
+    def __call__(self, x: Activation, packs: Sequence[Pack] | None = None) -> list[Tensor]:
+        """A `[tokens, rows]` column view for each part."""
+        outputs = []
+        for pack in packs or self.packs:
+            out = linear(x, pack.weight, pack.bias, dtype=self.dtype, backend=self.options.backend)
+            outputs += [out if part.stop - part.start == out.shape[1] else out[:, part] for part in pack.columns]
+        return outputs
+
+    def _load_pack(self, parts: Sequence[Part]) -> Pack:
+        joined, columns = read_joined([part.matrix for part in parts])
+        bias = None
+        for part, own in zip(parts, columns, strict=True):
+            if part.bias is not None:
+                values = part.bias.read()
+                if bias is None:
+                    bias = values.new_zeros(_round_up(columns[-1].stop, 16), dtype=self.dtype)
+                bias[own] = values
+        weight = arrange_weight(joined, backend=self.options.backend, preshuffle=self.options.preshuffle)
+        return Pack(weight, bias, columns)
+
+
+def read_joined(matrices: Sequence[Matrix]) -> tuple[Tensor | QuantizedTensor, tuple[slice, ...]]:
+    """Stream matrices of one scheme into one allocation, and say which rows each has.
+
+    Each starts on a fresh scale block or group of 16 rows, so values and scales are kept as they are. Padding rows
+    are zero, with a scale of 1.
+    """
+    scheme, width, weights = matrices[0].scheme, matrices[0].columns, matrices[0].values.weights
+    places: list[slice] = []
+    for matrix in matrices:
+        start = _round_up(places[-1].stop, row_multiple(scheme)) if places else 0
+        places.append(slice(start, start + matrix.rows))
+    height = _round_up(places[-1].stop, 16)
+    values = torch.zeros((height, width), dtype=scheme.dtype if scheme else weights.dtype, device=weights.device)
+    block_rows, scales_per_row = (BLOCK, -(-width // BLOCK)) if scheme is Scheme.FP8_BLOCK else (1, 1)
+    scale = values.new_ones((-(-height // block_rows), scales_per_row), dtype=torch.float32)
+    for matrix, place in zip(matrices, places, strict=True):
+        for rows, segment in matrix.segments():
+            start = place.start + rows.start
+            if isinstance(segment, QuantizedTensor):
+                scale.narrow(0, start // block_rows, len(segment.scale)).copy_(segment.scale)
+                segment = segment.values
+            values.narrow(0, start, len(rows)).copy_(segment)
+    return QuantizedTensor(values, scale, scheme, block_rows) if scheme else values, tuple(places)
+
+
+def nbytes_of(*tensors: Tensor | None) -> int:
+    return sum(tensor.nbytes for tensor in tensors if tensor is not None)
+
+
+def _round_up(count: int, multiple: int) -> int:
+    return count + -count % multiple

@@ -1,0 +1,41 @@
+"""The gated feed-forward layer."""
+
+from torch import Tensor
+
+from octavo.checkpoint.config import Config
+from octavo.checkpoint.weights import Weights
+from octavo.formats.activation import Activation, InputFormat
+from octavo.layers.linear import Linear, Part
+from octavo.layers.options import ModelOptions
+from octavo.ops.activation import silu_and_mul
+
+
+class Mlp:
+    """`down(SiLU(gate(x)) * up(x))`."""
+
+    def __init__(
+        self, weights: Weights, module: str, config: Config, options: ModelOptions, *, bias: bool = False
+    ) -> None:
+        if config.hidden_act not in ("silu", "swish"):
+            raise ValueError(f"hidden_act {config.hidden_act!r} is not supported; Octavo computes 'silu'")
+        hidden, inner = config.hidden_size, config.intermediate_size
+        parts = [Part.declare(weights, f"{module}.{name}_proj", inner, hidden, bias=bias) for name in ("gate", "up")]
+        self.gate_up = Linear(parts, weights, options)
+        self.down = Linear([Part.declare(weights, f"{module}.down_proj", hidden, inner, bias=bias)], weights, options)
+        self.backend = options.backend
+
+    def load(self) -> None:
+        self.gate_up.load()
+        self.down.load()
+
+    @property
+    def input_format(self) -> InputFormat:
+        return self.gate_up.input_format
+
+    @property
+    def nbytes(self) -> int:
+        return self.gate_up.nbytes + self.down.nbytes
+
+    def __call__(self, x: Activation) -> Tensor:
+        gate, up = self.gate_up(x)
+        return self.down(silu_and_mul(gate, up, emit=self.down.input_format, backend=self.backend))[0]

@@ -1,0 +1,80 @@
+"""A decoder-only language model, as the runner sees it."""
+
+from collections.abc import Callable, Sequence
+
+from torch import Tensor
+
+from octavo.checkpoint.config import Config
+from octavo.checkpoint.weights import Weights
+from octavo.layers.batch import Batch
+from octavo.layers.caches import Cache
+from octavo.layers.decoder import DecoderLayer
+from octavo.layers.head import Vocabulary
+from octavo.layers.norm import RmsNorm
+from octavo.layers.options import ModelOptions
+from octavo.layers.rope import RopeTable
+
+
+class CausalLM:
+    """Before the first `forward`, allocate `caches()` and call `reserve_positions`. No method syncs with the host."""
+
+    def __init__(
+        self,
+        weights: Weights,
+        prefix: str,
+        config: Config,
+        options: ModelOptions,
+        rope: RopeTable,
+        layers: Sequence[DecoderLayer],
+        norm_offset: int = 0,
+    ) -> None:
+        self.vocab_size: int = config.vocab_size
+        self.hidden_size: int = config.hidden_size
+        self.max_positions = rope.max_positions
+        self.dtype, self.device, self.backend = weights.dtype, weights.device, options.backend
+        self.rope, self.layers = rope, layers
+        self.vocabulary = Vocabulary(weights, f"{prefix}.embed_tokens", config, self.backend)
+        self.norm = RmsNorm(weights, f"{prefix}.norm", self.hidden_size, config.rms_norm_eps, self.backend, norm_offset)
+
+    def load(self, progress: Callable[[int, int], None]) -> None:
+        """Read the declared weights, reporting how many of the model's parts are done, and their number."""
+        parts: list[Vocabulary | DecoderLayer | RmsNorm] = [self.vocabulary, *self.layers, self.norm]
+        progress(0, len(parts))
+        for done, part in enumerate(parts, 1):
+            part.load()
+            progress(done, len(parts))
+
+    @property
+    def weight_bytes(self) -> int:
+        return self.vocabulary.nbytes + sum(layer.nbytes for layer in self.layers) + self.norm.nbytes
+
+    def caches(self) -> list[Cache]:
+        return [cache for layer in self.layers for cache in layer.mixer.caches]
+
+    def reserve_positions(self, max_model_len: int) -> None:
+        self.rope.reserve(max_model_len, self.device)
+
+    def embed(self, token_ids: Tensor) -> Tensor:
+        """`[tokens]` to `[tokens, hidden]`."""
+        return self.vocabulary.embed(token_ids)
+
+    def forward(self, embeddings: Tensor, batch: Batch, outputs: Tensor | None = None) -> Tensor:
+        """The residual stream before the final norm, for the token indices `outputs`, or for all. Updates the caches.
+
+        For the other tokens the last layer skips its output projection and MLP; without outputs, attention too.
+        """
+        update, residual = embeddings, None
+        for layer in self.layers[:-1]:
+            update, residual = layer(update, residual, batch)
+        if outputs is not None and len(outputs) == 0:
+            self.layers[-1].update_caches(update, residual, batch)
+            return embeddings[:0]
+        update, residual = self.layers[-1](update, residual, batch, outputs)
+        return update + residual
+
+    def final_norm(self, hidden: Tensor) -> Tensor:
+        return self.norm(hidden)[0].require_plain()
+
+    def head(self, normed: Tensor) -> Tensor:
+        """FP32 logits, `[rows, vocab_size]`. Rows are strided where 16 does not divide the vocabulary."""
+        return self.vocabulary.logits(normed)
