@@ -1,0 +1,111 @@
+"""Launches one step: inputs, body, head, sampling and the copies back. It never waits for the device."""
+
+from collections.abc import Mapping
+
+from torch import Tensor
+
+from octavo.models import CausalLM
+from octavo.ops.sampling import sample
+from octavo.runner.graphs import DecodeGraphs
+from octavo.runner.inputs import chunk_lists, decode_inputs, prefill_inputs
+from octavo.runner.results import PendingLogprobs, PendingStep, download
+from octavo.runner.rows import DeviceRows
+from octavo.runner.upload import upload
+from octavo.scheduler.plan import Capacity, StepPlan
+
+# Prompt logprobs pass through the head in pieces of this many rows: 8,192 rows of a large vocabulary are 8 GB.
+PIECE_ROWS = 128
+
+
+class Executor:
+    def __init__(self, model: CausalLM, capacity: Capacity, skip_unused_logits: bool = True) -> None:
+        self.model = model
+        self.capacity = capacity
+        self.skip_unused_logits = skip_unused_logits
+        self.rows = DeviceRows(capacity, model.vocab_size, model.device)
+        self.graphs: DecodeGraphs | None = None
+
+    def launch(self, plan: StepPlan) -> PendingStep:
+        step = PendingStep(plan)
+        if plan.chunks:
+            self._launch_ragged(step)
+        else:
+            self._launch_decode(step)
+        return step
+
+    def decode(self, rows: Tensor, max_length: int) -> tuple[Tensor, Tensor]:
+        """The logits and the drawn tokens of a step in which `rows` decode. This is what a graph captures."""
+        inputs = decode_inputs(self.rows, rows, max_length)
+        return self._draw(self.model.forward(self.model.embed(inputs.token_ids), inputs.batch), rows)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self.model.head(self.model.final_norm(hidden))
+
+    def _launch_decode(self, step: PendingStep) -> None:
+        rows = step.plan.decode_rows
+        if self.graphs is None:
+            sent = self._send(step.plan, {"rows": rows})
+            logits, token_ids = self.decode(sent["rows"], step.plan.max_decode_length)
+        else:
+            sent = self._send(step.plan, {"rows": self.graphs.pad(rows)})
+            logits, token_ids = self.graphs.replay(sent["rows"])
+        self._report(step, sent, logits, token_ids[: len(rows)])
+
+    def _launch_ragged(self, step: PendingStep) -> None:
+        plan = step.plan
+        # The tokens whose hidden states are wanted: those to draw from, those to score, and those to waste.
+        drawing, scored, unused = list(range(len(plan.decode_rows))), list[int](), list[int]()
+        end = len(drawing)
+        for chunk in plan.chunks:
+            start, end = end, end + len(chunk.token_ids)
+            scored += range(start, start + len(chunk.scored_token_ids))
+            if chunk.samples:
+                drawing.append(end - 1)
+            elif not self.skip_unused_logits:
+                unused.append(end - 1)
+        lists = chunk_lists(plan.chunks) | {
+            "rows": plan.decode_rows + [chunk.row for chunk in plan.chunks if chunk.samples],
+            "outputs": drawing + scored + unused,
+            "scored_token_ids": [token for chunk in plan.chunks for token in chunk.scored_token_ids],
+        }
+        sent = self._send(plan, lists)
+
+        decode_rows = sent["rows"][: len(plan.decode_rows)]
+        decode = decode_inputs(self.rows, decode_rows, plan.max_decode_length) if plan.decode_rows else None
+        inputs = prefill_inputs(self.rows, plan.chunks, sent, decode)
+        hidden = self.model.forward(self.model.embed(inputs.token_ids), inputs.batch, sent["outputs"])
+        to_draw, to_score, to_waste = hidden.split([len(drawing), len(scored), len(unused)])
+
+        if drawing:
+            self._report(step, sent, *self._draw(to_draw, sent["rows"]))
+        end = 0
+        for chunk in plan.chunks:
+            start, end = end, end + len(chunk.scored_token_ids)
+            pieces = [slice(first, min(first + PIECE_ROWS, end)) for first in range(start, end, PIECE_ROWS)]
+            step.prompt_logprobs.append(
+                [
+                    PendingLogprobs(self.logits(to_score[piece]), sent["scored_token_ids"][piece], chunk.scored_top)
+                    for piece in pieces
+                ]
+            )
+        if unused:
+            self.logits(to_waste).argmax(1).tolist()
+            step.unused_logit_rows = len(unused)
+
+    def _send(self, plan: StepPlan, lists: dict[str, list[int]]) -> dict[str, Tensor]:
+        """Upload `lists` with the rest of the plan, and bring the device's rows up to date."""
+        if plan.top_logprobs:
+            lists["logprob_draws"] = list(plan.top_logprobs)
+        sent = upload(lists | self.rows.changes(plan), self.model.device)
+        self.rows.apply(sent)
+        return sent
+
+    def _draw(self, hidden: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
+        logits = self.logits(hidden)
+        return logits, sample(logits, rows, self.rows.sampler, backend=self.model.backend)
+
+    def _report(self, step: PendingStep, sent: Mapping[str, Tensor], logits: Tensor, token_ids: Tensor) -> None:
+        step.token_ids = download(token_ids)
+        if step.plan.top_logprobs:
+            draws = sent["logprob_draws"]
+            step.logprobs = PendingLogprobs(logits[draws], token_ids[draws], max(step.plan.top_logprobs.values()))
