@@ -1,0 +1,201 @@
+"""Measures a whole model through the engine: loading, prefill and decode, all on one load."""
+
+import contextlib
+import math
+import random
+import statistics
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from octavo.bench import profile as profiling
+from octavo.bench.measurement import Measurement
+from octavo.bench.timing import copy_bandwidth
+from octavo.engine.config import EngineConfig
+from octavo.engine.requests import Request
+from octavo.engine.service import Subscription
+from octavo.engine.startup import Engine, load, start
+from octavo.layers.caches import PageCache
+from octavo.log import logger
+from octavo.models import CausalLM
+from octavo.progress import progress_bar
+from octavo.sampling_params import SamplingParams
+
+# Decode steps before the first timing, in each timing, and under the profiler.
+SETTLING_STEPS = 4
+TIMED_STEPS = 32
+PROFILED_STEPS = 8
+
+
+@dataclass(frozen=True)
+class Cases:
+    prefill: Sequence[int]  # prompt lengths
+    decode: Sequence[tuple[int, int]]  # batch and context
+
+
+def measure(config: EngineConfig, cases: Cases | None, *, repeats: int, profile: bool) -> Iterator[Measurement]:
+    """`cases=None` chooses some that suit the device and the model's context."""
+    began = time.perf_counter()
+    loaded = load(config)
+    model, device = loaded.model, loaded.model.device
+    loading = _now(device) - began
+    memory = {"weights": model.weight_bytes, **_peak_memory(device)}
+
+    bandwidth = copy_bandwidth(device)
+    if device.type == "cuda":  # its buffers must not count against the engine's budget
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats(device)
+    began = time.perf_counter()
+    engine = start(loaded)
+    warming = _now(device) - began
+
+    with contextlib.closing(engine.service):
+        bench = _Bench(engine, model, bandwidth, repeats, profile)
+        cases = cases or bench.default_cases()
+        bench.require_room(cases)
+        for case, seconds in {"loading": loading, "warm-up": warming, "until ready": loading + warming}.items():
+            yield Measurement("start-up", case, "octavo", seconds)
+        for case, nbytes in memory.items():
+            yield Measurement("memory", case, "octavo", rate=nbytes / 1e9, unit="GB")
+        yield Measurement("memory", "copy bandwidth", "octavo", rate=bandwidth / 1e12, unit="TB/s")
+        compiled = engine.service.stats()["compilations"]
+        bench.check_output()
+        for length in cases.prefill:
+            yield from bench.prefill(length)
+        for batch, context in cases.decode:
+            yield from bench.decode(batch, context)
+        late = engine.service.stats()["compilations"] - compiled
+        yield Measurement("start-up", "compilations after ready", "octavo", rate=late, unit="kernels")
+
+
+def decode_step_bytes(model: CausalLM, batch: int, context: float) -> float:
+    """The weights that a step reads, each row's keys and values, and each row's state, which is read and written."""
+    row = sum(
+        cache.page_bytes(1) * context if isinstance(cache, PageCache) else 2 * cache.slot_bytes
+        for cache in model.caches()
+    )
+    # Of the embedding table a step reads only a row per token; where it is tied, it counts as the head.
+    weights = model.weight_bytes - model.vocabulary.nbytes + model.vocabulary.head.nbytes
+    return weights + batch * row
+
+
+@dataclass
+class _Bench:
+    engine: Engine
+    model: CausalLM
+    bandwidth: float
+    repeats: int
+    profile: bool
+
+    def __post_init__(self) -> None:
+        self._random = random.Random(0)
+
+    def default_cases(self) -> Cases:
+        lengths, context = ((8192, 61440), 4096) if self.model.device.type == "cuda" else ((512,), 128)
+        limit = self.engine.capacity.max_model_len
+        context = max(1, min(context, limit - self._decode_tokens(1, context)))
+        return Cases(sorted({min(length, limit - 1) for length in lengths}), [(1, context)])
+
+    def require_room(self, cases: Cases) -> None:
+        capacity = self.engine.capacity
+        needs = [(f"prefill of {length}", 1, length + 1) for length in cases.prefill]
+        needs += [(f"decode of {b}x{c}", b, c + self._decode_tokens(b, c)) for b, c in cases.decode]
+        for case, batch, length in needs:
+            if length > capacity.max_model_len:
+                raise ValueError(f"{case} needs a max_model_len of {length}, and it is {capacity.max_model_len}")
+            if batch > capacity.rows:
+                raise ValueError(f"{case} needs {batch} requests at once, and max_num_seqs is {capacity.rows}")
+            if batch * math.ceil(length / capacity.page_size) > capacity.pages:
+                tokens = capacity.pages * capacity.page_size
+                raise ValueError(f"{case} needs a cache of {batch} x {length} tokens, and the budget holds {tokens}")
+
+    def check_output(self) -> None:
+        """Hardware runs faster on NaN than on real values."""
+        request = self._request(min(16, self.engine.capacity.max_model_len - 1), max_tokens=2, logprobs=0)
+        tops = [top for event in self.engine.service.run([request]) for top in event.piece.logprobs or ()]
+        if not all(math.isfinite(entry.logprob) for top in tops for entry in top.values()):
+            logger.warning("the model's logits are not finite, so these timings cannot be trusted")
+
+    def prefill(self, length: int) -> Iterator[Measurement]:
+        """From submitting a prompt until its first token has reached the host."""
+        requests = [self._request(length, max_tokens=1) for _ in range(self.repeats + self.profile)]
+
+        def first_token() -> None:
+            list(self.engine.service.run([requests.pop()]))
+
+        seconds = self._median_seconds(f"Prefill of {length}", first_token)
+        yield Measurement("prefill", f"{length} tokens", "octavo", seconds, length / seconds, "tok/s")
+        if self.profile:
+            yield from profiling.profile(f"profile of prefill, {length} tokens", first_token, 1, self.model.device)
+
+    def decode(self, batch: int, context: int) -> Iterator[Measurement]:
+        """Steps in which every row decodes, from the scheduler to the text."""
+        service, subscription, case = self.engine.service, Subscription(), f"{batch} x {context}"
+
+        def steps(count: int) -> None:
+            for _ in range(count):
+                service.step()
+
+        max_tokens = self._decode_tokens(batch, context)
+        service.submit([self._request(context, max_tokens=max_tokens) for _ in range(batch)], subscription)
+        with progress_bar(f"Filling the cache for {case}") as report:
+            while (started := len({event.position for event in subscription.events})) < batch:
+                report(started, batch)
+                service.step()
+        steps(SETTLING_STEPS)
+        before = len(subscription.events)
+        seconds = self._median_seconds(f"Decode of {case}", lambda: steps(TIMED_STEPS)) / TIMED_STEPS
+        after = len(subscription.events)
+        if after - before != batch * TIMED_STEPS * self.repeats:
+            raise RuntimeError(f"not every row of {case} decoded in every timed step")
+        mean_context = context + (before + after) / 2 / batch
+        share = decode_step_bytes(self.model, batch, mean_context) / seconds / self.bandwidth
+        yield Measurement("decode", case, "octavo", seconds, batch / seconds, "tok/s", share, "copy bandwidth")
+        if self.profile:
+            _now(self.model.device)  # the step in flight is no part of the profile
+            suite = f"profile of a decode step, {case}"
+            yield from profiling.profile(suite, lambda: steps(PROFILED_STEPS), PROFILED_STEPS, self.model.device)
+        service.cancel(subscription)
+
+    def _decode_tokens(self, batch: int, context: int) -> int:
+        """Enough that the first row, which decodes while the others prefill, outlasts the timings."""
+        filling = math.ceil((batch - 1) * context / max(1, self.engine.capacity.step_tokens - batch))
+        in_flight = 4
+        return filling + SETTLING_STEPS + TIMED_STEPS * self.repeats + PROFILED_STEPS * self.profile + in_flight
+
+    def _request(self, length: int, *, max_tokens: int, logprobs: int | None = None) -> Request:
+        prompt = {"prompt_token_ids": self._random.choices(range(self.model.vocab_size), k=length)}
+        params = SamplingParams(temperature=0, max_tokens=max_tokens, ignore_eos=True, logprobs=logprobs)
+        return self.engine.builder.from_prompt(prompt, params)
+
+    def _median_seconds(self, description: str, work: Callable[[], None]) -> float:
+        """`work` ends when a step's tokens reach the host, so the clock needs no synchronization."""
+        timings = []
+        with progress_bar(description) as report:
+            for repeat in range(self.repeats):
+                report(repeat, self.repeats)
+                began = time.perf_counter()
+                work()
+                timings.append(time.perf_counter() - began)
+        return statistics.median(timings)
+
+
+def _now(device: torch.device) -> float:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    return time.perf_counter()
+
+
+def _peak_memory(device: torch.device) -> dict[str, int]:
+    peaks = {}
+    if device.type == "cuda":
+        peaks["peak on the card while loading"] = torch.cuda.max_memory_reserved(device)
+    if sys.platform != "win32":
+        import resource
+
+        resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        peaks["peak on the host while loading"] = resident if sys.platform == "darwin" else resident * 1024
+    return peaks

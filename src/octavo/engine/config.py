@@ -1,0 +1,92 @@
+"""The arguments of `LLM`, which are also the flags of the commands. No torch here, so that `--help` is quick."""
+
+import dataclasses
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+from octavo.arguments import choice, flag, integer, number, refusal
+from octavo.sampling_params import SEEDS
+
+
+def _setting(default: Any, description: str, *choices: str | None, switch: bool = False) -> Any:
+    """A `switch` turns one optimization off, so that a benchmark can show what it is worth."""
+    return dataclasses.field(default=default, metadata={"help": description, "choices": choices, "switch": switch})
+
+
+@dataclass(frozen=True)
+class EngineConfig:
+    model: str
+    revision: str | None = _setting(None, "A branch, tag or commit of the model on the hub.")
+    hf_overrides: Mapping[str, Any] | None = _setting(None, "A JSON object merged into config.json, as for YaRN.")
+    tokenizer: str | None = _setting(None, "A hub name or folder, in place of the model's tokenizer.")
+    chat_template: str | None = _setting(None, "A Jinja file, in place of the tokenizer's template.")
+    device: str = _setting("auto", "auto, cpu, cuda or cuda:N.")
+    dtype: str = _setting("auto", "Of activations and unquantized weights.", "auto", "bfloat16", "float16", "float32")
+    quantization: str | None = _setting(None, "Quantize the weights while loading.", None, "fp8", "fp8_block", "int8")
+    kv_cache_dtype: str = _setting("auto", "Of cached keys and values.", "auto", "fp8")
+    max_model_len: int | None = _setting(None, "Most tokens in a prompt and its completion together.")
+    max_num_seqs: int | None = _setting(None, "Most requests running at once.")
+    max_num_batched_tokens: int | None = _setting(None, "Most tokens in one step: the prefill chunk.")
+    gpu_memory_utilization: float = _setting(0.9, "The memory budget, as a share of the card.")
+    kv_cache_memory_bytes: int | None = _setting(None, "The budget for caches in bytes, in place of a share.")
+    load_format: str = _setting("auto", "dummy makes random weights from config.json alone.", "auto", "dummy")
+    backend: str = _setting("auto", "Which kernels run.", "auto", "reference", "cpu", "triton", "hopper")
+    enforce_eager: bool = _setting(False, "Run without CUDA graphs.")
+    seed: int | None = _setting(0, "Seeds the requests that bring no seed of their own.")
+    query_quantization: str = _setting(
+        "per_token", "How queries meet an FP8 cache.", "per_token", "k_scale", "none", switch=True
+    )
+    pack_projections: bool = _setting(True, "Pack the GDN input projections.", switch=True)
+    preshuffle: bool = _setting(True, "Shuffle weights into the tensor cores' layout.", switch=True)
+    skip_unused_logits: bool = _setting(True, "Skip the head on chunks whose logits nobody reads.", switch=True)
+    tuned_tiles: bool = _setting(True, "Use the tile table of this architecture.", switch=True)
+
+    @classmethod
+    def from_arguments(cls, model: str | os.PathLike[str], arguments: Mapping[str, Any]) -> Self:
+        """Also takes paths for strings, and torch's objects for `device` and `dtype`."""
+        names = [field.name for field in dataclasses.fields(cls)]
+        if unknown := [name for name in arguments if name not in names]:
+            raise ValueError(f"unknown argument {', '.join(unknown)}; the arguments are {', '.join(names)}")
+        return cls(**{name: _as_text(value) for name, value in {"model": model, **arguments}.items()})
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            name, value = field.name, getattr(self, field.name)
+            if field.metadata.get("choices"):
+                choice(name, value, field.metadata["choices"])
+            elif field.type is bool:
+                flag(name, value)
+            elif value is None and (field.default is None or name == "seed"):
+                continue
+            elif field.type in (str, str | None):
+                if not isinstance(value, str) or not value.strip() or "\0" in value:
+                    raise refusal(name, "a string that is not empty", value)
+            elif name in _RANGES:
+                object.__setattr__(self, name, integer(name, value, *_RANGES[name]))
+        number("gpu_memory_utilization", self.gpu_memory_utilization, 0, 1, above_low=True)
+        check_device_name(self.device)
+        if not (self.hf_overrides is None or isinstance(self.hf_overrides, Mapping)):
+            raise refusal("hf_overrides", "a dict", self.hf_overrides)
+
+
+_RANGES = {
+    "max_model_len": (2, 2**31 - 1),
+    "max_num_seqs": (1, 2**16),
+    "max_num_batched_tokens": (1, 2**20),
+    "kv_cache_memory_bytes": (1, 2**50),
+    "seed": SEEDS,
+}
+
+
+def check_device_name(name: str) -> None:
+    if not re.fullmatch(r"auto|cpu|cuda(:[0-9]{1,3})?", name):
+        raise refusal("device", "'auto', 'cpu', 'cuda' or 'cuda:N'", name)
+
+
+def _as_text(value: Any) -> Any:
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    return str(value).removeprefix("torch.") if type(value).__module__ == "torch" else value

@@ -1,0 +1,140 @@
+"""The public face of the engine."""
+
+import contextlib
+import os
+from collections.abc import Callable, Generator, Mapping, Sequence
+from typing import Any, Self
+
+from octavo.arguments import refusal
+from octavo.engine.config import EngineConfig
+from octavo.engine.requests import Prompt, Request
+from octavo.engine.results import RequestOutput, StreamOutput, join_pieces
+from octavo.engine.startup import load, start
+from octavo.progress import progress_bar
+from octavo.sampling_params import SamplingParams
+
+Conversation = Sequence[Mapping[str, Any]]
+ParamsForEach = SamplingParams | Sequence[SamplingParams] | None
+
+
+class LLM:
+    """A loaded model that generates text. Any thread may call it, and concurrent calls share the batch.
+
+    `model` is a hub name or a folder. The other arguments are in `docs/usage.md`, and in `octavo generate --help`.
+    A bad argument, checkpoint or prompt raises a ValueError.
+    """
+
+    def __init__(self, model: str | os.PathLike[str], **arguments: Any) -> None:
+        engine = start(load(EngineConfig.from_arguments(model, arguments)))
+        self._builder, self._service = engine.builder, engine.service
+
+    @property
+    def max_model_len(self) -> int:
+        return self._builder.max_model_len
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """What a call without `sampling_params` uses: the checkpoint's generation_config.json."""
+        return self._builder.default_params
+
+    def generate(
+        self, prompts: Prompt | Sequence[Prompt], sampling_params: ParamsForEach = None, *, use_tqdm: bool = True
+    ) -> list[RequestOutput]:
+        """One result per prompt, in order. A prompt is a string or `{"prompt_token_ids": [...]}`."""
+        each = prompts if isinstance(prompts, list | tuple) else [prompts]
+        return self._complete(_build_all("prompt", each, sampling_params, self._builder.from_prompt), use_tqdm)
+
+    def chat(
+        self,
+        messages: Conversation | Sequence[Conversation],
+        sampling_params: ParamsForEach = None,
+        *,
+        tools: Sequence[Any] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        use_tqdm: bool = True,
+    ) -> list[RequestOutput]:
+        """One result per conversation, in order."""
+
+        def build(conversation: object, params: SamplingParams | None) -> Request:
+            return self._builder.from_chat(
+                conversation,
+                params,
+                tools=tools,
+                chat_template_kwargs=chat_template_kwargs,
+                add_generation_prompt=add_generation_prompt,
+                continue_final_message=continue_final_message,
+            )
+
+        several = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
+        each = messages if several else [messages]
+        return self._complete(_build_all("conversation", each, sampling_params, build), use_tqdm)
+
+    def stream(
+        self, prompt: Prompt, sampling_params: SamplingParams | None = None
+    ) -> Generator[StreamOutput, None, None]:
+        """Pieces of the completion as they come. Closing or dropping the iterator ends the request."""
+        request = self._builder.from_prompt(prompt, sampling_params)
+
+        def pieces() -> Generator[StreamOutput, None, None]:
+            with contextlib.closing(self._service.run([request])) as events:
+                for event in events:
+                    yield event.piece
+
+        return pieces()
+
+    def stats(self) -> dict[str, int]:
+        """Counters since loading, and the gauges `running`, `waiting` and `pages_in_use`."""
+        return self._service.stats()
+
+    def close(self) -> None:
+        """Frees the model and its caches. Calls that are still open raise a ValueError."""
+        self._service.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _complete(self, requests: list[Request], show_progress: bool) -> list[RequestOutput]:
+        pieces: list[list[list[StreamOutput]]] = [[[] for _ in range(request.params.n)] for request in requests]
+        done, total = 0, sum(request.params.n * request.max_tokens for request in requests)
+        with (
+            progress_bar("Generating", show=show_progress) as report,
+            contextlib.closing(self._service.run(requests)) as events,
+        ):
+            for position, piece in events:
+                completion = pieces[position][piece.index]
+                completion.append(piece)
+                done += len(piece.token_ids)
+                if piece.finish_reason:
+                    total -= requests[position].max_tokens - sum(len(part.token_ids) for part in completion)
+                report(done, total)
+        return [
+            RequestOutput(
+                prompt=request.prompt,
+                prompt_token_ids=request.prompt_token_ids,
+                prompt_logprobs=completions[0][0].prompt_logprobs,
+                outputs=[join_pieces(completion) for completion in completions],
+            )
+            for request, completions in zip(requests, pieces, strict=True)
+        ]
+
+
+def _build_all(
+    noun: str, inputs: Sequence[object], params: Any, build: Callable[[object, SamplingParams | None], Request]
+) -> list[Request]:
+    """Every input is checked before any runs."""
+    each = params if isinstance(params, list | tuple) else [params] * len(inputs)
+    if len(each) != len(inputs):
+        raise refusal("sampling_params", f"one SamplingParams, or one for each of the {len(inputs)} {noun}s", len(each))
+    requests = []
+    for position, (one_input, one_params) in enumerate(zip(inputs, each, strict=True)):
+        try:
+            requests.append(build(one_input, one_params))
+        except ValueError as error:
+            if len(inputs) == 1:
+                raise
+            raise ValueError(f"{noun} {position}: {error}") from None
+    return requests

@@ -1,0 +1,108 @@
+"""Checks prompts and sampling parameters against the model, and makes requests of them."""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from octavo.arguments import integer, refusal
+from octavo.sampling_params import SamplingParams
+from octavo.text.chat_template import ChatTemplate
+from octavo.text.tokenizer import Tokenizer
+
+Prompt = str | Mapping[str, Any]
+# No vocabulary has longer tokens, so a text beyond this many characters per token of context is refused untokenized.
+MAX_TOKEN_CHARACTERS = 256
+
+
+@dataclass(frozen=True)
+class Request:
+    """One prompt that the engine is certain to accept."""
+
+    prompt: str | None
+    prompt_token_ids: list[int]
+    params: SamplingParams
+    max_tokens: int  # what the context leaves of `params.max_tokens`
+    stop_token_ids: frozenset[int]  # with EOS, unless it is ignored
+
+
+@dataclass(frozen=True)
+class RequestBuilder:
+    """Needs no lock, so callers tokenize while the engine steps."""
+
+    tokenizer: Tokenizer | None
+    template: ChatTemplate | None
+    vocab_size: int
+    max_model_len: int
+    eos_token_ids: frozenset[int]
+    default_params: SamplingParams
+
+    def from_prompt(self, prompt: object, params: SamplingParams | None) -> Request:
+        if isinstance(prompt, Mapping) and "prompt_token_ids" in prompt:
+            return self._build(None, prompt["prompt_token_ids"], params)
+        text = prompt.get("prompt") if isinstance(prompt, Mapping) else prompt
+        if not isinstance(text, str):
+            raise refusal("a prompt", "a string or {'prompt_token_ids': [...]}", prompt)
+        return self._build(text, self._encode([text], add_special_tokens=True), params)
+
+    def from_chat(self, messages: object, params: SamplingParams | None, **template_options: Any) -> Request:
+        if self.template is None:
+            raise _no_tokenizer("chat")
+        pieces = self.template.render(messages, **template_options)
+        return self._build("".join(pieces), self._encode(pieces, add_special_tokens=False), params)
+
+    def _encode(self, pieces: list[str], *, add_special_tokens: bool) -> list[int]:
+        if self.tokenizer is None:
+            raise _no_tokenizer("a text prompt")
+        characters = sum(map(len, pieces))
+        if characters == 0:
+            raise ValueError("the prompt is empty")
+        if characters > self.max_model_len * MAX_TOKEN_CHARACTERS:
+            raise ValueError(f"the prompt has {characters} characters, far beyond max_model_len ({self.max_model_len})")
+        return [
+            token for text in pieces for token in self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
+        ]
+
+    def _build(self, prompt: str | None, token_ids: Any, params: SamplingParams | None) -> Request:
+        params = self.default_params if params is None else params
+        if not isinstance(params, SamplingParams):
+            raise refusal("sampling_params", "a SamplingParams", params)
+        token_ids = self._prompt_token_ids(token_ids)
+        self._require_known("stop_token_ids", params.stop_token_ids or ())
+        self._require_known("logit_bias", params.logit_bias or ())
+        if params.stop and self.tokenizer is None:
+            raise _no_tokenizer("stop")
+        for name in ("logprobs", "prompt_logprobs"):
+            integer(name, getattr(params, name) or 0, 0, self.vocab_size)
+        room = self.max_model_len - len(token_ids)
+        stops = frozenset(params.stop_token_ids or ()) | (frozenset() if params.ignore_eos else self.eos_token_ids)
+        return Request(prompt, token_ids, params, min(params.max_tokens or room, room), stops)
+
+    def _prompt_token_ids(self, ids: Any) -> list[int]:
+        ids = ids.tolist() if hasattr(ids, "tolist") else ids  # arrays and tensors
+        if not isinstance(ids, list | tuple | range):
+            raise refusal("prompt_token_ids", "a list of integers", ids)
+        if not ids:
+            raise ValueError("the prompt is empty")
+        if len(ids) >= self.max_model_len:
+            raise ValueError(
+                f"the prompt has {len(ids)} tokens, but max_model_len is {self.max_model_len}"
+                " and the completion needs at least one of them"
+            )
+        plain = [token if type(token) is int else integer("a token id", token, 0) for token in ids]
+        self._require_known("the prompt", (min(plain), max(plain)))
+        return plain
+
+    def _require_known(self, where: str, ids: Any) -> None:
+        for token in ids:
+            if not 0 <= token < self.vocab_size:
+                raise ValueError(f"token id {token} in {where} is outside the vocabulary of {self.vocab_size} tokens")
+
+
+def completion_seed(seed: int, index: int) -> int:
+    """63 bits. A hash, so that the second completion of one seed is not the first of the next."""
+    return int.from_bytes(hashlib.blake2b(f"{seed} {index}".encode(), digest_size=8).digest()) >> 1
+
+
+def _no_tokenizer(what: str) -> ValueError:
+    return ValueError(f"{what} needs a tokenizer, and this model has none; name one with the tokenizer argument")

@@ -1,0 +1,158 @@
+"""Lets any number of callers share one core: requests go in, and pieces of text come out.
+
+There is no engine thread. Callers take turns to step the core, and each step serves all of them.
+"""
+
+import contextlib
+import dataclasses
+import itertools
+import random
+import threading
+from collections import deque
+from collections.abc import Generator, Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+
+from octavo.engine.completion import Completion
+from octavo.engine.core import EngineCore
+from octavo.engine.interrupts import deferred_interrupts
+from octavo.engine.requests import Request, completion_seed
+from octavo.engine.results import StreamOutput
+from octavo.log import logger
+from octavo.text.tokenizer import Tokenizer
+
+
+class Event(NamedTuple):
+    position: int  # of the request among those that were submitted together
+    piece: StreamOutput
+
+
+@dataclasses.dataclass(eq=False)
+class Subscription:
+    """Where the events of one caller's requests collect, until it reads them."""
+
+    events: deque[Event] = dataclasses.field(default_factory=deque)
+    unfinished: set[int] = dataclasses.field(default_factory=set)  # the core's request ids
+
+
+class _Live(NamedTuple):
+    subscription: Subscription
+    position: int
+    completion: Completion
+
+
+class Service:
+    def __init__(self, core: EngineCore, tokenizer: Tokenizer | None, seed: int | None) -> None:
+        self._core = core
+        self._closed = False
+        self._tokenizer = tokenizer
+        self._seeds = random.Random(None if seed is None else str(seed))
+        self._ids = itertools.count()
+        self._live: dict[int, _Live] = {}
+        self._cancelled: deque[Subscription] = deque()
+        self._lock, self._next_in_line = threading.Lock(), threading.Lock()
+
+    def run(self, requests: Sequence[Request]) -> Generator[Event, None, None]:
+        """Submits at the first `next`, and steps the core whenever no event is ready. Closing cancels what is left."""
+        subscription = Subscription()
+        try:
+            self.submit(requests, subscription)
+            # In this order: a step in another thread posts a last event before it marks the request finished.
+            while subscription.unfinished or subscription.events:
+                if subscription.events:
+                    yield subscription.events.popleft()
+                else:
+                    self.step(subscription)
+        finally:
+            self.cancel(subscription)
+
+    def submit(self, requests: Sequence[Request], subscription: Subscription) -> None:
+        with self._turn():
+            for position, request in enumerate(requests):
+                params = request.params
+                seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
+                for index in range(params.n):
+                    if index == 1:
+                        params = dataclasses.replace(params, prompt_logprobs=None)
+                    request_id, completion = next(self._ids), Completion(request, index, self._tokenizer)
+                    self._core.add(
+                        request_id,
+                        request.prompt_token_ids,
+                        params,
+                        max_tokens=request.max_tokens,
+                        seed=completion_seed(seed, index),
+                        stop_token_ids=request.stop_token_ids,
+                    )
+                    self._live[request_id] = _Live(subscription, position, completion)
+                    subscription.unfinished.add(request_id)
+
+    def step(self, waiting: Subscription | None = None) -> None:
+        """One step, unless another caller's step has given `waiting` an event in the meantime."""
+        with self._turn():
+            if not self._live or (waiting and waiting.events):
+                return
+            for update in self._core.step():
+                subscription, position, completion = self._live[update.request_id]
+                piece = completion.advance(update)
+                subscription.events.append(Event(position, piece))
+                if piece.finish_reason:
+                    if not update.finish_reason:  # a stop string, which the core knows nothing of
+                        self._core.abort(update.request_id)
+                    del self._live[update.request_id]
+                    subscription.unfinished.remove(update.request_id)
+            self._settle()
+
+    def cancel(self, subscription: Subscription) -> None:
+        """Takes effect before anyone's next turn. It takes no lock: the garbage collector may call it mid-step."""
+        if subscription.unfinished:
+            self._cancelled.append(subscription)
+
+    def stats(self) -> dict[str, int]:
+        with self._exclusive():
+            if not self._closed:
+                self._apply_cancellations()
+            return self._core.stats()
+
+    def close(self) -> None:
+        with self._exclusive():
+            self._closed = True
+            self._live.clear()
+            try:
+                self._core.close()
+                torch.cuda.empty_cache()  # the weights have just lost their last owner
+            except Exception as error:
+                logger.warning("closing the engine failed: %s", error)
+
+    @contextlib.contextmanager
+    def _turn(self) -> Iterator[None]:
+        with self._exclusive():
+            if self._closed:
+                raise ValueError("the engine is closed")
+            self._apply_cancellations()
+            yield
+
+    @contextlib.contextmanager
+    def _exclusive(self) -> Iterator[None]:
+        with deferred_interrupts():
+            # Python's locks are unfair. Without the line, a caller that steps in a loop would starve the others.
+            with self._next_in_line:
+                self._lock.acquire()
+            try:
+                yield
+            finally:
+                self._lock.release()
+
+    def _apply_cancellations(self) -> None:
+        while self._cancelled:
+            unfinished = self._cancelled.popleft().unfinished
+            while unfinished:
+                request_id = unfinished.pop()
+                self._core.abort(request_id)
+                del self._live[request_id]
+        self._settle()
+
+    def _settle(self) -> None:
+        """Steps still in flight hold pages, and with no request left nobody would retire them."""
+        while not self._live and self._core.busy:
+            self._core.step()

@@ -1,0 +1,108 @@
+"""From a config to a running engine. What is quick to check comes first, and the weights last."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from octavo.checkpoint import open_checkpoint
+from octavo.engine.config import EngineConfig
+from octavo.engine.core import CoreSettings, EngineCore
+from octavo.engine.defaults import read_generation_defaults
+from octavo.engine.requests import RequestBuilder
+from octavo.engine.service import Service
+from octavo.models import CausalLM, ModelOptions, load_model
+from octavo.ops.backends import Backend
+from octavo.progress import progress_bar
+from octavo.sampling_params import SamplingParams
+from octavo.scheduler.plan import Capacity
+from octavo.text.chat_template import ChatTemplate, read_template
+from octavo.text.tokenizer import Tokenizer, has_tokenizer, load_tokenizer
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """A model on its device, before any cache or graph exists."""
+
+    config: EngineConfig
+    model: CausalLM
+    tokenizer: Tokenizer | None
+    template: ChatTemplate | None
+    default_params: SamplingParams
+    eos_token_ids: frozenset[int]
+
+
+@dataclass(frozen=True)
+class Engine:
+    builder: RequestBuilder
+    service: Service
+    capacity: Capacity
+
+
+def resolve_device(name: str) -> torch.device:
+    """`name` is "auto", "cpu", "cuda" or "cuda:N"."""
+    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        raise ValueError(f"device is {name!r}, but torch {torch.__version__} finds no CUDA GPU")
+    index = int(name.partition(":")[2] or torch.cuda.current_device())
+    if index >= torch.cuda.device_count():
+        raise ValueError(f"device is {name!r}, but the GPUs are numbered from 0 to {torch.cuda.device_count() - 1}")
+    return torch.device("cuda", index)
+
+
+def load(config: EngineConfig, *, needs_tokenizer: bool = False) -> Loaded:
+    options = _model_options(config)
+    template_source = read_template(Path(config.chat_template)) if config.chat_template else None
+    checkpoint = open_checkpoint(
+        config.model, revision=config.revision, hf_overrides=config.hf_overrides, load_format=config.load_format
+    )
+    defaults = read_generation_defaults(checkpoint.folder)
+    tokenizer = template = None
+    if config.tokenizer or has_tokenizer(checkpoint.folder):
+        tokenizer = load_tokenizer(config.tokenizer or checkpoint.folder)
+        template = ChatTemplate(tokenizer, template_source)
+    elif needs_tokenizer or template_source:
+        raise ValueError(f"the model {config.model!r} has no tokenizer; name one with the tokenizer argument")
+    with progress_bar("Loading weights") as report:
+        model = load_model(checkpoint, options, report)
+    # Each of the three may list fewer than the others.
+    declared = [*checkpoint.eos_token_ids, *defaults.eos_token_ids, tokenizer.eos_token_id if tokenizer else None]
+    eos = frozenset(token for token in declared if token is not None and token < model.vocab_size)
+    return Loaded(config, model, tokenizer, template, defaults.params, eos)
+
+
+def start(loaded: Loaded) -> Engine:
+    """Allocates the caches and warms up."""
+    config, model, tokenizer = loaded.config, loaded.model, loaded.tokenizer
+    settings = CoreSettings(
+        max_model_len=config.max_model_len,
+        max_num_seqs=config.max_num_seqs,
+        max_num_batched_tokens=config.max_num_batched_tokens,
+        gpu_memory_utilization=config.gpu_memory_utilization,
+        kv_cache_memory_bytes=config.kv_cache_memory_bytes,
+        enforce_eager=config.enforce_eager,
+        skip_unused_logits=config.skip_unused_logits,
+    )
+    with progress_bar("Warming up") as report:
+        core = EngineCore(model, settings, report)
+    builder = RequestBuilder(
+        tokenizer, loaded.template, model.vocab_size, core.max_model_len, loaded.eos_token_ids, loaded.default_params
+    )
+    return Engine(builder, Service(core, tokenizer, config.seed), core.capacity)
+
+
+def _model_options(config: EngineConfig) -> ModelOptions:
+    device = resolve_device(config.device)
+    backend = Backend(config.backend, tuned=config.tuned_tiles)
+    backend.require(device)
+    return ModelOptions(
+        device=device,
+        dtype=None if config.dtype == "auto" else getattr(torch, config.dtype),
+        quantization=config.quantization,
+        kv_cache_dtype=config.kv_cache_dtype,
+        query_quantization=config.query_quantization,
+        pack_projections=config.pack_projections,
+        preshuffle=config.preshuffle,
+        backend=backend,
+    )

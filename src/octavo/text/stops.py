@@ -1,0 +1,32 @@
+"""Finds stop strings in text that arrives in pieces."""
+
+from collections.abc import Sequence
+
+
+class StopScanner:
+    """Passes text on, but holds back an ending that may be the start of a stop string."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self._stops = stops
+        self._held = ""
+        self.stopped_by: str | None = None
+
+    def add(self, piece: str, *, may_stop: bool = True) -> str:
+        """The text that is now certain. A stop string that ends in `piece` sets `stopped_by` and is cut off."""
+        text = self._held + piece
+        if may_stop:
+            starts = ((text.find(stop, max(0, len(self._held) - len(stop) + 1)), stop) for stop in self._stops)
+            if found := [(start, stop) for start, stop in starts if start >= 0]:
+                start, self.stopped_by = min(found)
+                self._held = ""
+                return text[:start]
+        certain = next((start for start in range(len(text)) if self._may_grow_into_stop(text[start:])), len(text))
+        self._held = text[certain:]
+        return text[:certain]
+
+    def finish(self) -> str:
+        held, self._held = self._held, ""
+        return held
+
+    def _may_grow_into_stop(self, ending: str) -> bool:
+        return any(len(stop) > len(ending) and stop.startswith(ending) for stop in self._stops)

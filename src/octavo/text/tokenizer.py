@@ -1,0 +1,67 @@
+"""A checkpoint's tokenizer, as the engine uses it. Safe to share between threads."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoTokenizer
+from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
+_BYTE_OF_CHARACTER = {character: byte for byte, character in bytes_to_unicode().items()}
+
+
+def has_tokenizer(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in VOCABULARY_FILES)
+
+
+def load_tokenizer(source: str | Path) -> "Tokenizer":
+    """From a folder or a hub name."""
+    # From a config alone, transformers builds a tokenizer with an empty vocabulary.
+    if Path(source).is_dir() and not has_tokenizer(Path(source)):
+        raise ValueError(f"the tokenizer folder {source} has none of {', '.join(VOCABULARY_FILES)}")
+    try:
+        return Tokenizer(AutoTokenizer.from_pretrained(source, trust_remote_code=False))
+    except Exception as error:  # the tokenizers library reports a damaged file as a plain Exception
+        raise ValueError(f"cannot load the tokenizer {str(source)!r}, as a folder or a hub name: {error}") from error
+
+
+class Tokenizer:
+    def __init__(self, pretrained: Any) -> None:
+        self.pretrained = pretrained
+        self.eos_token_id: int | None = pretrained.eos_token_id
+        self._backend = pretrained.backend_tokenizer
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        added = self._backend.get_added_tokens_decoder().values()
+        self.special_tokens: list[str] = [token.content for token in added if token.special]
+        self._anchor: list[int] = self.encode("a", add_special_tokens=False)
+        self._anchor_length = len(self._backend.decode(self._anchor))
+        self._bytes: dict[int, bytes] = {}
+
+    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise ValueError(f"the prompt is not valid Unicode at character {error.start}") from None
+        # The batch call releases the GIL, so a long prompt does not stall other threads' steps.
+        return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """What a token adds to a text, in UTF-8. Nothing for special tokens and for ids that pad the vocabulary."""
+        if token_id not in self._bytes:
+            self._bytes[token_id] = self._find_bytes(token_id)
+        return self._bytes[token_id]
+
+    def _find_bytes(self, token_id: int) -> bytes:
+        # After another token, since SentencePiece drops the space that starts a text.
+        text = self._backend.decode([*self._anchor, token_id], skip_special_tokens=True)[self._anchor_length :]
+        if "\ufffd" not in text:
+            return text.encode()
+        # Part of a character: only the token's spelling has its bytes.
+        spelling = self._backend.id_to_token(token_id)
+        if byte := re.fullmatch("<0x([0-9A-Fa-f]{2})>", spelling):
+            return bytes.fromhex(byte[1])
+        if all(character in _BYTE_OF_CHARACTER for character in spelling):
+            return bytes(_BYTE_OF_CHARACTER[character] for character in spelling)
+        return text.encode()

@@ -1,0 +1,84 @@
+import json
+import shutil
+
+import pytest
+import torch
+
+from octavo.bench.model import decode_step_bytes
+from octavo.bench.profile import rank
+from octavo.engine.config import EngineConfig
+from octavo.engine.startup import load
+from tests.support.commands import refusal_of, run_octavo
+from tests.support.models import oracle, save_random_model
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return save_random_model(tmp_path_factory.mktemp("model"), "qwen2")
+
+
+def test_all_cases_reach_the_table_the_json_and_the_plot(capsys, tmp_path, folder):
+    shutil.copy(folder / "config.json", tmp_path)
+    files = ["--json", tmp_path / "out.json", "--plot", tmp_path / "out.svg"]
+    cases = ["--prefill", "20,70", "--decode", "1x8", "--decode", "3x40", "--repeats", 1, "--profile"]
+    engine = ["--device", "cpu", "--load-format", "dummy", "--max-num-batched-tokens", 16]
+    outcome = run_octavo(capsys, "bench", "model", tmp_path, *engine, *cases, *files)
+    assert outcome.code == 0
+    assert "not finite" not in outcome.err
+    stored = json.loads((tmp_path / "out.json").read_text())
+    assert (stored["version"], stored["settings"]["load_format"]) == (1, "dummy")
+    assert stored["software"]["torch"] == torch.__version__
+    rows = {(row["suite"], row["case"]): row for row in stored["measurements"]}
+    for key, tokens in {("prefill", "20 tokens"): 20, ("prefill", "70 tokens"): 70, ("decode", "3 x 40"): 3}.items():
+        assert rows[key]["rate"] * rows[key]["seconds"] == pytest.approx(tokens)
+        assert key[1] in outcome.out
+        assert key[1] in (tmp_path / "out.svg").read_text()
+    assert rows["decode", "1 x 8"]["baseline"] == "copy bandwidth"
+    assert rows["start-up", "compilations after ready"]["rate"] == 0
+    assert rows["profile of a decode step, 3 x 40", "total"]["rate"] == pytest.approx(100)
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_a_step_counts_weights_keys_and_state_but_no_embedding_table(tmp_path, tied):
+    save_random_model(tmp_path, "qwen3_5_text", tie_word_embeddings=tied)
+    model = load(EngineConfig(str(tmp_path), device="cpu", dtype="float32", backend="reference")).model
+    theirs = oracle(tmp_path).model
+    weights = 4 * (theirs.num_parameters() - (0 if tied else theirs.get_input_embeddings().weight.numel()))
+    assert decode_step_bytes(model, 0, 0) == pytest.approx(weights, rel=0.01)
+    keys_and_values = 2 * 2 * 64 * 4
+    assert decode_step_bytes(model, 3, 100) - decode_step_bytes(model, 3, 0) == 3 * 100 * keys_and_values
+    state = 2 * 4 * (4 * 128 * 128 + 3 * 1024)
+    assert decode_step_bytes(model, 3, 0) - decode_step_bytes(model, 0, 0) == 3 * 2 * state
+
+
+def test_overlapping_kernels_are_charged_once():
+    spans = [("product", 0, 10), ("norm", 2, 10), ("product", 16, 4), ("nested", 17, 1)]
+    events = [{"name": name, "ts": start, "dur": duration} for name, start, duration in spans]
+    rows = [(row.case, row.seconds, row.rate) for row in rank("profile", events, passes=2)]
+    expected = [("1 x product", 7e-6, 70), ("0.5 x norm", 1e-6, 10), ("idle between kernels", 2e-6, 20)]
+    assert rows == [*expected, ("total", 1e-5, 100)]
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--prefill", "0"], "--prefill"),
+        (["--decode", "4096"], "--decode"),
+        (["--repeats", "0"], "--repeats"),
+        (["--json", "absent/out.json"], "cannot write"),
+        (["--plot", "out.txt"], "must end in"),
+    ],
+)
+def test_mistakes_are_found_before_the_model_is_looked_for(capsys, monkeypatch, tmp_path, flags, cause):
+    monkeypatch.chdir(tmp_path)
+    assert cause in refusal_of(capsys, "bench", "model", tmp_path / "absent", *flags)
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_case_that_cannot_fit_is_refused_before_any_is_timed(capsys, tmp_path, folder):
+    earlier = tmp_path / "out.json"
+    earlier.write_text("kept")
+    flags = ["--device", "cpu", "--max-num-seqs", 2, "--prefill", 8, "--decode", "3x8", "--json", earlier]
+    outcome = run_octavo(capsys, "bench", "model", folder, *flags)
+    assert (outcome.code, outcome.out, earlier.read_text()) == (2, "", "kept")
+    assert "needs 3 requests at once" in outcome.err
