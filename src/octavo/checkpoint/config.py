@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from octavo import arguments
+from octavo.log import warn_once
 
 # The text config of transformers, whose attributes differ from family to family.
 Config: TypeAlias = Any
@@ -22,6 +23,7 @@ ARCHITECTURES = {
 }
 MAX_JSON_BYTES = 64 << 20
 MAX_LAYERS = 1024
+_FLAT_TYPES = tuple(kind for name, kind in ARCHITECTURES.items() if name.endswith("ForCausalLM"))
 _WRAPPER_KEYS = ("architectures", "model_type", "quantization_config", "text_config", "vision_config")
 _SIZES = (
     "vocab_size",
@@ -54,15 +56,17 @@ def read_json(path: Path) -> dict[str, Any]:
 def apply_overrides(stored: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
     """Merge `overrides` into a config, key by key. In a wrapper, they reach the text config with or without nesting."""
     text, nested = stored.get("text_config"), overrides.get("text_config", {})
-    if not isinstance(text, dict):
+    if not isinstance(text, dict | None) or (text is not None and stored.get("model_type") in _FLAT_TYPES):
+        raise arguments.refusal("the config's text_config", "a dict, and only in a multimodal wrapper", text)
+    if text is None:
         if nested:
             raise ValueError("hf_overrides has a text_config, but this config has none: give its keys directly")
-        return _merge(stored, _respell_rope(stored, overrides))
+        return _override_text(stored, overrides)
     if not isinstance(nested, Mapping):
         raise arguments.refusal("hf_overrides['text_config']", "a dict", nested)
     inner = {key: value for key, value in overrides.items() if key not in _WRAPPER_KEYS} | dict(nested)
     outer = {key: value for key, value in {**overrides, **inner}.items() if key in _WRAPPER_KEYS or key in stored}
-    return _merge(stored, outer) | {"text_config": _merge(text, _respell_rope(text, inner))}
+    return _merge(stored, outer) | {"text_config": _override_text(text, inner)}
 
 
 def text_config(stored: dict[str, Any]) -> Config:
@@ -70,8 +74,7 @@ def text_config(stored: dict[str, Any]) -> Config:
     from transformers import CONFIG_MAPPING
 
     model_type = _model_type(stored)
-    text = stored.get("text_config") if isinstance(stored.get("text_config"), dict) else stored
-    assert text is not None
+    text = stored.get("text_config") or stored
     if "num_hidden_layers" in text:
         arguments.integer("the config's num_hidden_layers", text["num_hidden_layers"], 1, MAX_LAYERS)
     for name in _SIZES:
@@ -108,6 +111,21 @@ def _model_type(stored: dict[str, Any]) -> str:
         f"unknown architecture {', '.join(map(repr, names)) or 'None'} with model_type {model_type!r}; "
         f"the known ones are {', '.join(f'{name} ({kind})' for name, kind in ARCHITECTURES.items())}"
     )
+
+
+def _override_text(text: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    overrides = _respell_rope(text, overrides)
+    for key in overrides.keys() - text.keys() - {"rope_scaling", *_WRAPPER_KEYS}:
+        warn_once(f"hf_overrides adds {key!r}, which config.json does not have; a misspelled key changes nothing")
+    merged = _merge(text, overrides)
+    if (
+        "num_hidden_layers" in overrides
+        and "layer_types" not in overrides
+        and isinstance(text.get("layer_types"), list)
+    ):
+        count = arguments.integer("num_hidden_layers in hf_overrides", overrides["num_hidden_layers"], 1, MAX_LAYERS)
+        merged["layer_types"] = text["layer_types"][:count]
+    return merged
 
 
 def _merge(base: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub
-from huggingface_hub.utils import HFValidationError, validate_repo_id
+from huggingface_hub.utils import HFValidationError, tqdm, validate_repo_id
 
 from octavo import arguments
 from octavo.checkpoint.config import Config, apply_overrides, eos_token_ids, read_json, text_config
@@ -17,6 +17,13 @@ from octavo.checkpoint.schemes import StoredScheme, declared_scheme
 from octavo.checkpoint.shards import Shards, shard_names
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
+
+
+class _NoBar(tqdm):
+    """The small files are checked at every start, which deserves no progress bar."""
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options | {"disable": True})
 
 
 @dataclass(frozen=True)
@@ -54,8 +61,8 @@ def open_checkpoint(
         raise arguments.refusal("model", "a hub name or a folder", model)
     if not isinstance(revision, str | None):
         raise arguments.refusal("revision", "the name of a branch, tag or commit", revision)
-    if not isinstance(hf_overrides, Mapping | None):
-        raise arguments.refusal("hf_overrides", "a dict", hf_overrides)
+    if not isinstance(hf_overrides, Mapping | None) or not all(isinstance(key, str) for key in hf_overrides or ()):
+        raise arguments.refusal("hf_overrides", "a dict with names as keys", hf_overrides)
     folder, hub_name = _locate(model, revision)
     if not (folder / "config.json").is_file():
         raise ValueError(f"{os.fspath(model)!r} has no config.json")
@@ -75,7 +82,7 @@ def _locate(model: str | os.PathLike[str], revision: str | None) -> tuple[Path, 
         raise ValueError(f"model {str(path)!r} is a file; name the folder that holds config.json and the safetensors")
     if not isinstance(model, str) or not _is_hub_name(model):
         raise ValueError(f"the model folder {os.fspath(model)!r} does not exist")
-    return _download(model, revision, allow_patterns=_SMALL_FILES, ignore_patterns=["*/*"]), model
+    return _download(model, revision, allow_patterns=_SMALL_FILES, ignore_patterns=["*/*"], tqdm_class=_NoBar), model
 
 
 def _is_hub_name(name: str) -> bool:
@@ -86,9 +93,9 @@ def _is_hub_name(name: str) -> bool:
     return True
 
 
-def _download(name: str, revision: str | None, **patterns: Any) -> Path:
+def _download(name: str, revision: str | None, **selection: Any) -> Path:
     try:
-        return Path(huggingface_hub.snapshot_download(name, revision=revision, **patterns))
+        return Path(huggingface_hub.snapshot_download(name, revision=revision, **selection))
     except Exception as error:  # the hub's errors and its HTTP client's share no base class
         cause = " ".join(str(error).split())
         raise ValueError(f"model {name!r} is no folder, and could not be fetched from the hub: {cause}") from error

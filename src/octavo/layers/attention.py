@@ -17,7 +17,7 @@ from octavo.layers.norm import RmsNorm
 from octavo.layers.options import ModelOptions
 from octavo.layers.rope import RopeTable
 from octavo.ops.activation import sigmoid_and_mul
-from octavo.ops.attention import unified_attention
+from octavo.ops.attention import MAX_HEAD_DIM, unified_attention
 from octavo.ops.quant import quantize_input
 from octavo.ops.rope import rope_and_cache
 
@@ -46,6 +46,8 @@ class Attention:
         self.heads, self.kv_heads = config.num_attention_heads, config.num_key_value_heads
         if self.heads % self.kv_heads:
             raise ValueError(f"num_key_value_heads {self.kv_heads} does not divide num_attention_heads {self.heads}")
+        if config.head_dim > MAX_HEAD_DIM:
+            raise ValueError(f"head_dim must be at most {MAX_HEAD_DIM}, not {config.head_dim}")
         self.head_dim, self.eps, hidden = config.head_dim, config.rms_norm_eps, config.hidden_size
         self.rope, self.gated, self.backend = rope, style.gated, options.backend
 

@@ -10,9 +10,10 @@ from octavo.formats.activation import Activation, InputFormat
 from octavo.layers.batch import Batch
 from octavo.layers.caches import Cache
 from octavo.layers.gdn_mixer import GdnMixer
-from octavo.layers.linear import Linear, Part, Pack
+from octavo.layers.linear import Linear, Pack, Part, nbytes_of
 from octavo.layers.norm import RmsNorm
 from octavo.layers.options import ModelOptions
+from octavo.ops.gdn.problem import check_heads
 from octavo.ops.norm import gated_rms_norm
 
 
@@ -27,8 +28,7 @@ class Gdn:
 
     def __init__(self, weights: Weights, module: str, config: Config, options: ModelOptions) -> None:
         key_heads, value_heads = config.linear_num_key_heads, config.linear_num_value_heads
-        if value_heads % key_heads:
-            raise ValueError(f"linear_num_key_heads {key_heads} does not divide linear_num_value_heads {value_heads}")
+        check_heads(key_heads, value_heads, config.linear_key_head_dim, config.linear_value_head_dim)
         hidden, values = config.hidden_size, value_heads * config.linear_value_head_dim
         channels = 2 * key_heads * config.linear_key_head_dim + values
         self.config, self.backend, self.pack = config, options.backend, options.pack_projections
@@ -49,14 +49,15 @@ class Gdn:
         )
 
     def load(self, input_gain: Tensor) -> None:
+        """`input_gain` is for attention's sake, which loads through the same call."""
         for child in (self.projections, self.out, self.norm):
             child.load()
         self.apart = self.projections.split_before(2)
         conv_weight, a_log, dt_bias = (source.read() for source in self.mixer_sources)
+        tensors = conv_weight.squeeze(1).to(self.out.dtype), a_log.float(), dt_bias.float()
+        self._mixer_bytes = nbytes_of(*tensors)
         self.mixer = GdnMixer(
-            conv_weight.squeeze(1).to(self.out.dtype),
-            a_log.float(),
-            dt_bias.float(),
+            *tensors,
             key_heads=self.config.linear_num_key_heads,
             value_heads=self.config.linear_num_value_heads,
             key_dim=self.config.linear_key_head_dim,
@@ -64,7 +65,6 @@ class Gdn:
             dtype=self.out.dtype,
             backend=self.backend,
         )
-        self._mixer_bytes = conv_weight.numel() * self.out.dtype.itemsize + 4 * (len(a_log) + len(dt_bias))
 
     @property
     def caches(self) -> list[Cache]:

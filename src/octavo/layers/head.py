@@ -11,7 +11,7 @@ from octavo.log import warn_once
 from octavo.ops.backends import Backend
 from octavo.ops.gemm.arranged import ArrangedWeight, arrange_weight, linear
 
-_COMPARED_ROWS = 256
+_COMPARED_ROWS = 128
 
 
 class Vocabulary:

@@ -1,4 +1,4 @@
-"""Projections. Those that read the same input and agree in format are packed into one weight and one pack."""
+"""Projections. Those that read the same input and agree in format are packed: one weight, and one product."""
 
 import functools
 import itertools
@@ -39,7 +39,7 @@ class Pack:
     columns: tuple[slice, ...]
 
     def parts(self, first: int, stop: int) -> "Pack":
-        """The product of some parts alone, on a view of the same weight."""
+        """Some of the parts alone, on a view of the same weight."""
         start = self.columns[first].start
         end = _round_up(self.columns[stop - 1].stop, 16)
         columns = tuple(slice(part.start - start, part.stop - start) for part in self.columns[first:stop])
