@@ -88,9 +88,13 @@ def run_and_check(mixer, decode, prefill):
         assert not piece.write or relative_error(mixer.states.pool[piece.write], state) < limit
 
 
-@pytest.mark.parametrize("backend", PORTABLE)
 @pytest.mark.parametrize(
-    ("dtype", "heads", "dims", "width"), [(torch.bfloat16, (1, 3), (128, 128), 4), (torch.float32, (2, 4), (12, 20), 3)]
+    ("backend", "dtype", "heads", "dims", "width"),
+    [
+        *((backend, torch.bfloat16, (1, 3), (128, 128), 4) for backend in PORTABLE),
+        *((backend, torch.float32, (2, 4), (12, 20), 3) for backend in PORTABLE),
+        pytest.param("hopper", torch.bfloat16, (1, 3), (128, 128), 4, marks=pytest.mark.hopper),
+    ],
 )
 def test_mixed_steps_equal_whole_sequences(backend, dtype, heads, dims, width, device):
     mixer = build(device, dtype, heads, dims, 7, backend, width)
@@ -106,7 +110,7 @@ def test_mixed_steps_equal_whole_sequences(backend, dtype, heads, dims, width, d
 
 @pytest.mark.gpu
 def test_slots_beyond_32_bit_offsets(device):
-    """Heads this small put the slot past element 2^31 in both pools, within 24 GB."""
+    """Heads this small put the slot past element 2^31 in both pools, within 16 GB."""
     far = 2**31 // (4 * 48) + 1
     mixer = build(device, torch.bfloat16, (1, 1), (16, 16), far + 2)
     x = project(mixer, 12)
@@ -126,16 +130,17 @@ def test_many_rows_update_their_windows_in_place(device):
         run_and_check(mixer, [Piece(x, token, token + 1, slot, slot) for slot, x in rows.items()], [])
 
 
-def run_steps(heads, decoding):
-    mixer = build(torch.device("cpu"), torch.bfloat16, heads, (128, 128), 2)
+def run_steps(heads, decoding, backend="auto"):
+    mixer = build(torch.device("cpu"), torch.bfloat16, heads, (128, 128), 2, backend)
     x = project(mixer, 64)
     for rows, tokens in decoding:
         run(mixer, [Piece(x, 1, 2, 1, 1)] * rows, [Piece(x, 0, tokens, 0, 1)] * max(rows, 1))
 
 
-def test_the_27b_compiles_for_sm_90(compile_for_sm_90):
-    builds = compile_for_sm_90(run_steps, (16, 48), [(1, 64)])
-    assert len(builds) == 4
+@pytest.mark.parametrize(("backend", "scan"), [("triton", "_scan"), ("auto", "_hopper_scan")])
+def test_the_27b_compiles_for_sm_90(compile_for_sm_90, backend, scan):
+    builds = compile_for_sm_90(run_steps, (16, 48), [(1, 64)], backend)
+    assert [build.name for build in builds] == ["_convolve_and_step", "_convolve", "_prepare", scan]
     for build in builds:
         build.check()
 

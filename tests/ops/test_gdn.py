@@ -6,7 +6,7 @@ import torch
 
 from octavo.ops.gdn import chunk_gated_delta_rule, fused_recurrent_gated_delta_rule
 from tests.support.delta_rule import exact_rule, unit
-from tests.support.measures import PORTABLE, relative_error
+from tests.support.measures import ALL_BACKENDS, PORTABLE, relative_error
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 # A few roundings to the inputs' dtype.
@@ -15,6 +15,7 @@ RULES = pytest.mark.parametrize(
     "rule", [chunk_gated_delta_rule, fused_recurrent_gated_delta_rule], ids=["chunk", "recurrent"]
 )
 BACKENDS = pytest.mark.parametrize("backend", PORTABLE)
+WITH_HOPPER = pytest.mark.parametrize("backend", ALL_BACKENDS)
 NORMALIZED = {"use_qk_l2norm_in_kernel": True, "output_final_state": True}
 
 
@@ -76,10 +77,10 @@ def test_a_batch_of_strided_tensors_with_its_own_scale_and_no_state(rule, backen
     assert_exact(tensors, [0, 18, 36, 54], [None] * 3, out, [None] * 3, LIMITS[FP32], scale=0.7, normalize=False)
 
 
-@BACKENDS
+@WITH_HOPPER
 @pytest.mark.parametrize("case", ["no decay", "strong decay", "resets", "one key", "similar keys", "zero keys"])
 def test_hard_inputs_stay_accurate(backend, case, device):
-    q, k, v, g, beta = tensors = inputs(192, device)
+    q, k, _, g, beta = tensors = inputs(192, device)
     if case == "strong decay":
         g *= 2000
     elif case == "resets":
@@ -114,7 +115,7 @@ def test_short_keys_and_large_values_fit_fp16(backend, device):
 
 
 @RULES
-@BACKENDS
+@WITH_HOPPER
 def test_slots_in_a_pool_of_nan(rule, backend, device):
     lengths, reads, writes = [3, 2, 4, 1, 0, 2], [0, 2, 3, 5, 6, 0], [1, 2, 4, 0, 7, 0]
     tensors, starts = inputs(sum(lengths), device), starts_of(lengths, device)
@@ -185,11 +186,37 @@ def test_bad_arguments_are_named(rule, changes, message):
         rule(**arguments | changes)
 
 
+@WITH_HOPPER
+def test_nan_stays_in_its_sequence(backend, device):
+    tensors, starts = inputs(90, device), starts_of([70, 20], device)
+    for x in tensors:
+        x[:, 70:] = torch.nan
+    initial = torch.randn(2, 2, 128, 128, device=device)
+    out, final = chunk_gated_delta_rule(
+        *tensors, initial_state=initial, cu_seqlens=starts, backend=backend, **NORMALIZED
+    )
+    assert_exact(tensors, [0, 70], initial, out, final, LIMITS[BF16])
+    assert out[:, 70:].isnan().all()
+
+
+@pytest.mark.hopper
+def test_the_hopper_kernel_on_small_fp16_heads_without_states(device):
+    tensors = inputs(130, device, FP16, (2, 2), (64, 64), batch=2)
+    out, _ = chunk_gated_delta_rule(*tensors, use_qk_l2norm_in_kernel=True, backend="hopper")
+    assert_exact(tensors, [0, 130, 260], [None] * 2, out, [None] * 2, LIMITS[FP16])
+
+
 @pytest.mark.gpu
-def test_long_sequences_are_accurate_and_repeat(device):
-    lengths = [1500, 777]
+@pytest.mark.parametrize("backend", ALL_BACKENDS[1:])
+def test_long_sequences_are_accurate_and_repeat(backend, device):
+    lengths = [1500, 0, 777, 1, 64]
     tensors, starts = inputs(sum(lengths), device, heads=(16, 48)), starts_of(lengths, device)
-    options = {"initial_state": torch.randn(2, 48, 128, 128, device=device), "cu_seqlens": starts, **NORMALIZED}
+    options = {
+        "initial_state": torch.randn(5, 48, 128, 128, device=device),
+        "backend": backend,
+        "cu_seqlens": starts,
+        **NORMALIZED,
+    }
     out, final = chunk_gated_delta_rule(*tensors, **options)
     assert_exact(tensors, starts.tolist(), options["initial_state"], out, final, LIMITS[BF16])
     graph = torch.cuda.CUDAGraph()
@@ -200,14 +227,21 @@ def test_long_sequences_are_accurate_and_repeat(device):
         assert torch.equal(again, out) and torch.equal(final_again, final)
 
 
-def run_both_rules(dtype, dims):
+def run_both_rules(dtype, dims, backend):
     for rule in chunk_gated_delta_rule, fused_recurrent_gated_delta_rule:
-        rule(*inputs(70, "cpu", dtype, (2, 4), dims), **NORMALIZED)
+        rule(*inputs(70, "cpu", dtype, (2, 4), dims), use_qk_l2norm_in_kernel=True, backend=backend)
 
 
-@pytest.mark.parametrize(("dtype", "dims"), [(FP16, (256, 256)), (FP32, (24, 40))])
-def test_the_kernels_compile_for_sm_90(compile_for_sm_90, dtype, dims):
-    builds = compile_for_sm_90(run_both_rules, dtype, dims)
+@pytest.mark.parametrize(
+    ("dtype", "dims", "backend"), [(FP16, (256, 256), "triton"), (FP32, (24, 40), "triton"), (FP16, (64, 64), "hopper")]
+)
+def test_the_kernels_compile_for_sm_90(compile_for_sm_90, dtype, dims, backend):
+    builds = compile_for_sm_90(run_both_rules, dtype, dims, backend)
     assert len(builds) == 3
     for build in builds:
         build.check()
+
+
+def test_the_hopper_kernel_says_why_it_refuses(compile_for_sm_90):
+    with pytest.raises(ValueError, match="key heads of 64 or 128"):
+        compile_for_sm_90(run_both_rules, BF16, (96, 128), "hopper")

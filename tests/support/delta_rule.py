@@ -32,8 +32,9 @@ def exact_convolution(x, weight):
 
 
 def exact_mix(qkv, b, a, weights):
+    """As in transformers, the convolution's result is stored in the model's dtype."""
     keys = weights.key_heads * weights.key_dim
-    q, k, v = exact_convolution(qkv, weights.conv).tensor_split([keys, 2 * keys], dim=1)
+    q, k, v = exact_convolution(qkv, weights.conv).to(qkv.dtype).tensor_split([keys, 2 * keys], dim=1)
     q, k = (x.unflatten(1, (weights.key_heads, -1)) for x in (q, k))
     g = -weights.a_log.double().exp() * softplus(a.double() + weights.dt_bias.double())
     return exact_rule(q, k, v.unflatten(1, (weights.value_heads, -1)), g, b.double().sigmoid())

@@ -1,7 +1,11 @@
 """What the convolution shares with the GDN kernels: ragged tiles, and one step on a window."""
 
+import math
+
 import triton
 import triton.language as tl
+
+LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 @triton.jit
@@ -42,7 +46,7 @@ def ring_entry(position, WIDTH: tl.constexpr):
 
 @triton.jit
 def silu(x):
-    return x / (1 + tl.exp(-x))
+    return x / (1 + tl.exp2(-LOG2_E * x))
 
 
 @triton.jit

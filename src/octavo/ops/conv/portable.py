@@ -61,8 +61,10 @@ def _convolve(
 
     total = tl.zeros((TILE_T, TILE_C), tl.float32)
     for back in tl.static_range(WIDTH):
+        # Loaded first, the tap takes the inputs' layout, and not the other way round.
+        tap = _tap(weight, channel, live, back, WIDTH)
         inputs = tl.load(x + ((row - back) * x_stride + channel), inside & (first + row >= back), 0.0)
-        total += inputs.to(tl.float32) * _tap(weight, channel, live, back, WIDTH)
+        total += inputs.to(tl.float32) * tap
 
     # The one program that reads a window also writes it, so the two slots may be the same.
     if first == 0:
@@ -70,9 +72,9 @@ def _convolve(
         read, write = tl.load(read_slots + sequence), tl.load(write_slots + sequence)
         source = windows + read.to(tl.int64) * (WIDTH * CHANNELS) + channel
         for back in tl.static_range(1, WIDTH):
-            entry = ring_entry(position + row - back, WIDTH)
+            tap, entry = _tap(weight, channel, live, back, WIDTH), ring_entry(position + row - back, WIDTH)
             inputs = tl.load(source + entry * CHANNELS, live & (row < back) & (read != 0), 0.0)
-            total += inputs.to(tl.float32) * _tap(weight, channel, live, back, WIDTH)
+            total += inputs.to(tl.float32) * tap
 
         last = length - WIDTH + 1 + tl.arange(0, TILE_W)[:, None]
         entry = ring_entry(position + last, WIDTH) * CHANNELS

@@ -83,12 +83,30 @@ def fused_recurrent_gated_delta_rule(
 
 
 def run_chunked(problem: Problem, backend: Backend) -> None:
-    if backend.choose("chunk_gated_delta_rule", problem.q.device) == "reference":
+    implementation = backend.choose("chunk_gated_delta_rule", problem.q.device, hopper=lambda: _hopper_refusal(problem))
+    if implementation == "reference":
         reference.chunked(problem)
-    else:
-        from octavo.ops.gdn.portable.chunked import chunked
+    elif problem.sequences:
+        from octavo.ops.gdn.portable import chunked
 
-        chunked(problem, backend)
+        prepared = chunked.prepare(problem, backend)
+        if implementation == "hopper":
+            from octavo.ops.gdn import hopper
+
+            hopper.scan(problem, prepared, backend)
+        else:
+            chunked.scan(problem, prepared, backend)
+
+
+def _hopper_refusal(problem: Problem) -> str | None:
+    key_dim, value_dim = problem.k.shape[2], problem.v.shape[2]
+    if problem.k.dtype == torch.float32:
+        return "it takes BF16 and FP16, not FP32"
+    if key_dim not in (64, 128) or value_dim % 64:
+        return f"it takes key heads of 64 or 128 and value heads that 64 divides, not {key_dim} and {value_dim}"
+    if any(x.stride(0) % 16 or x.data_ptr() % 16 for x in (problem.q, problem.k, problem.v)):
+        return "q, k and v must start on 16 bytes, with tokens a multiple of 16 elements apart"
+    return None
 
 
 def _states(

@@ -48,7 +48,7 @@ def find_slot(slots, sequence):
 @triton.jit
 def load_state(source, read_slots, sequence, offsets, live, SLOT_SIZE: tl.constexpr):
     if source is None:
-        state = tl.zeros(offsets.shape, tl.float32)
+        state = (offsets * 0).to(tl.float32)  # keeps the layout, which Gluon needs
     else:
         slot, usable = find_slot(read_slots, sequence)
         state = tl.load(source + slot * SLOT_SIZE + offsets, live & usable, 0.0)

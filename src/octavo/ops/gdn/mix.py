@@ -87,9 +87,13 @@ def gdn_mix(
 def _problem(
     out: Tensor, mixed: Tensor, gates: Gates, weights: MixWeights, slots: MixSlots, starts: Tensor | None
 ) -> Problem:
+    def heads(first: int, count: int, size: int) -> Tensor:
+        # A view would give a lone token another stride, and so another kernel.
+        return mixed[:, first:].as_strided((len(mixed), count, size), (mixed.stride(0), size, 1))
+
     keys = weights.key_heads * weights.key_dim
-    q, k = (mixed[:, first : first + keys].unflatten(1, (weights.key_heads, -1)) for first in (0, keys))
-    v = mixed[:, 2 * keys :].unflatten(1, (weights.value_heads, -1))
+    q, k = (heads(first, weights.key_heads, weights.key_dim) for first in (0, keys))
+    v = heads(2 * keys, weights.value_heads, weights.value_dim)
     states = States(slots.states, slots.states, slots.read, slots.write)
     return Problem(q, k, v, out, gates, states, len(slots.read), starts, weights.key_dim**-0.5, normalize=True)
 

@@ -19,7 +19,7 @@ import triton.language as tl
 from torch import Tensor
 
 from octavo.ops.backends import Backend
-from octavo.ops.conv.device_code import first_tile, locate_tile, sequence_bounds
+from octavo.ops.conv.device_code import LOG2_E, first_tile, locate_tile, sequence_bounds
 from octavo.ops.device_code import await_inputs, launch
 from octavo.ops.gdn import problem as contract
 from octavo.ops.gdn.device_code import activate_gates, inverse_norm, load_state, store_state
@@ -38,11 +38,6 @@ class Prepared:
     scores: Tensor  # the same shape: D * Q K^T
     factors: Tensor  # [chunks, Hv, FACTORS, chunk], FP32
     k: Tensor  # the keys that the factors apply to
-
-
-def chunked(problem: Problem, backend: Backend) -> None:
-    if problem.sequences:
-        scan(problem, prepare(problem, backend), backend)
 
 
 def prepare(problem: Problem, backend: Backend) -> Prepared:
@@ -97,12 +92,11 @@ def _invert_unit_lower(lower, row, column, LEVELS: tl.constexpr):
 
     Every term is a block of the true inverse. A series in powers of `lower` would cancel badly on repeated keys.
     """
-    apart = row ^ column
-    inverse = tl.where(apart == 0, 1.0, tl.where(apart == 1, -lower, 0.0)).to(lower.dtype)
+    inverse = (row == column).to(lower.dtype) - tl.where(row >> 1 == column >> 1, lower, 0.0)
     for level in tl.static_range(1, LEVELS):
         # `inverse` is block diagonal, so masking the product selects the blocks C.
-        coupled = tl.where(apart >> level == 1, -_dot(inverse, lower), 0.0)
-        inverse += _dot(coupled, inverse).to(lower.dtype)
+        coupled = _dot(inverse, lower).to(lower.dtype) * ((row >> level) ^ 1 == column >> level).to(lower.dtype)
+        inverse -= _dot(coupled, inverse).to(lower.dtype)
     return inverse
 
 
@@ -145,17 +139,18 @@ def _prepare(
         strength = tl.load(beta + token * beta_stride + head, inside, 0.0)
         log_decay, strength = activate_gates(log_decay, strength, a_log, dt_bias, head)
         log_decay = tl.where(log_decay < LEAST_LOG_DECAY, LEAST_LOG_DECAY, log_decay)
-        elapsed = tl.cumsum(tl.where(inside, log_decay, 0.0), 0)
+        elapsed = tl.cumsum(tl.where(inside, log_decay * LOG2_E, 0.0), 0)
         whole = tl.sum(tl.where(step == CHUNK - 1, elapsed, 0.0))
 
         entry = chunk.to(tl.int64) * HV + head
         own_factors = factors + entry * (FACTORS * CHUNK) + step
-        tl.store(own_factors + RECALL * CHUNK, tl.exp(elapsed) * k_scale)
-        tl.store(own_factors + ANSWER * CHUNK, tl.exp(elapsed) * q_scale)
-        tl.store(own_factors + WRITE * CHUNK, tl.where(inside, tl.exp(whole - elapsed) * k_scale, 0.0))
-        tl.store(own_factors + CARRY * CHUNK, tl.exp(whole))
+        tl.store(own_factors + RECALL * CHUNK, tl.exp2(elapsed) * k_scale)
+        tl.store(own_factors + ANSWER * CHUNK, tl.exp2(elapsed) * q_scale)
+        tl.store(own_factors + WRITE * CHUNK, tl.where(inside, tl.exp2(whole - elapsed) * k_scale, 0.0))
+        tl.store(own_factors + CARRY * CHUNK, tl.exp2(whole))
 
-        decay = tl.exp(tl.where(row >= column, elapsed[:, None] - elapsed[None, :], 0.0))
+        # Above the diagonal it meets zeros, and need only be finite.
+        decay = tl.exp2(tl.minimum(elapsed[:, None] - elapsed[None, :], 100.0))
         cells = entry * (CHUNK * CHUNK) + (row * CHUNK + column)
         tl.store(scores + cells, qk * decay)
         lower = kk * decay * strength[:, None]
@@ -180,9 +175,9 @@ def _scan(
     across = (DV + TILE_V - 1) // TILE_V
     program = tl.program_id(0)
     sequence, head = program // (across * HV), program // across % HV
-    column = (program % across * TILE_V + tl.arange(0, TILE_V))[:, None]
+    column = (program % across * TILE_V + tl.arange(0, TILE_V))[None, :]
     step, key = tl.arange(0, CHUNK), tl.arange(0, TILE_K)[None, :]
-    cells, live = (head * DK + key) * DV + column, (key < DK) & (column < DV)
+    cells, live = (head * DK + key) * DV + column.T, (key < DK) & (column.T < DV)
     state = load_state(source, read_slots, sequence, cells, live, HV * DK * DV)
 
     start, length = sequence_bounds(starts, equal_length, sequence)
@@ -191,20 +186,21 @@ def _scan(
     square = step[:, None] * CHUNK + step[None, :]
     for first in tl.range(0, length, CHUNK, num_stages=STAGES):
         token, inside = start + first, step < length - first
-        live_keys, live_values = inside[:, None] & (key < DK), inside[None, :] & (column < DV)
+        live_keys, live_values = inside[:, None] & (key < DK), inside[:, None] & (column < DV)
         k_tile = tl.load(k + token * k_stride + (step[:, None] * k_stride + key_channel), live_keys, 0.0)
         q_tile = tl.load(q + token * q_stride + (step[:, None] * q_stride + key_channel), live_keys, 0.0)
-        v_tile = tl.load(v + token * v_stride + (step[None, :] * v_stride + value_channel), live_values, 0.0)
+        v_tile = tl.load(v + token * v_stride + (step[:, None] * v_stride + value_channel), live_values, 0.0)
         solve = tl.load(solves + entry * (CHUNK * CHUNK) + square)
         score = tl.load(scores + entry * (CHUNK * CHUNK) + square)
         own_factors = factors + entry * (FACTORS * CHUNK)
 
         rounded = state.to(k_tile.dtype)
-        residual = v_tile - _dot(rounded, k_tile.T) * tl.load(own_factors + RECALL * CHUNK + step)[None, :]
+        recalled = _dot(rounded, k_tile.T) * -tl.load(own_factors + RECALL * CHUNK + step)[None, :]
+        # V takes a product of its own, because only operands of products are fetched ahead into shared memory.
+        corrections = _dot(recalled, solve.T, _dot(v_tile.T, solve.T))
         result = _dot(rounded, q_tile.T) * tl.load(own_factors + ANSWER * CHUNK + step)[None, :]
-        corrections = _dot(residual, solve.T)
         result = _dot(corrections, score.T, result)
-        tl.store(out + token * (HV * DV) + (step[None, :] * (HV * DV) + value_channel), result, live_values)
+        tl.store(out + token * (HV * DV) + (step[:, None] * (HV * DV) + value_channel), result.T, live_values)
         corrections *= tl.load(own_factors + WRITE * CHUNK + step)[None, :]
         state = _dot(corrections, k_tile, state * tl.load(own_factors + CARRY * CHUNK))
         entry += HV
