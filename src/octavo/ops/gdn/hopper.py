@@ -161,7 +161,7 @@ def _hopper_scan(
         # V has been read, so its buffer serves to transpose the output.
         v_tile.permute((1, 0)).store(warpgroup_mma_wait(1, [result]).to(dtype))
         gl.thread_barrier()
-        pointers, live = _rows(out + chunk.to(gl.int64) * (TILE * HV * DV), HV * DV, length - chunk * TILE, TILE)
+        pointers, live = _rows(out + gl.cast(chunk, gl.int64) * (TILE * HV * DV), HV * DV, length - chunk * TILE, TILE)
         gl.store(pointers, v_tile.load(_row_layout(TILE)), live)
         state = warpgroup_mma_wait(0, [state])
 
