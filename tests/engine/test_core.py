@@ -9,7 +9,19 @@ import torch
 from octavo.runner.executor import PIECE_ROWS
 from octavo.runner.memory import Costs
 from octavo.sampling_params import SamplingParams
-from tests.support.core import add, check_greedy, collect, drain, greedy, load_fp32, run, running_core
+from tests.support.core import (
+    add,
+    cache_bytes,
+    check_greedy,
+    collect,
+    drain,
+    greedy,
+    load_fp32,
+    pools_of,
+    prompts_of,
+    run,
+    running_core,
+)
 from tests.support.models import FAMILIES, hub_model, oracle, random_tokens, save_random_model
 from tests.support.reference_data import reference_path
 
@@ -35,10 +47,6 @@ def head_rows(model, monkeypatch):
     for name in calls:
         count(name, getattr(model, name))
     return calls
-
-
-def prompts_of(*lengths):
-    return [random_tokens(length, seed) for seed, length in enumerate(lengths)]
 
 
 def budget(model, pages, slots):
@@ -136,16 +144,12 @@ def test_stops_end_a_request_while_later_steps_are_in_flight(model, depth):
 
 
 def test_a_finished_row_leaves_its_caches_alone(model):
-    def cache_bytes():
-        pools = [pool for cache in model.caches() for pool in vars(cache).values() if isinstance(pool, torch.Tensor)]
-        return [pool.contiguous().view(torch.uint8).clone() for pool in pools]
-
     with running_core(model, max_num_seqs=1) as core:
         run(core, prompts_of(5), greedy(1, logit_bias={9: 100}, stop_token_ids=[9]))
-        expected = cache_bytes()
+        expected = cache_bytes(model)
         run(core, prompts_of(5), greedy(8, logit_bias={9: 100}, stop_token_ids=[9]))
         assert core.stats()["steps"] == 3
-        assert all(map(torch.equal, cache_bytes(), expected))
+        assert all(map(torch.equal, cache_bytes(model), expected))
 
 
 @pytest.mark.parametrize(("skip", "rows"), [(True, 1), (False, 10)])
@@ -227,6 +231,6 @@ def test_close_frees_the_pools_and_keeps_the_counters(model):
     core.close()
     assert not core.busy
     assert core.stats()["generated_tokens"] == 1
-    assert all(cache.pool.is_meta if hasattr(cache, "pool") else cache.keys.is_meta for cache in model.caches())
+    assert all(pool.is_meta for pool in pools_of(model))
     with pytest.raises(ValueError, match="closed"):
         core.step()

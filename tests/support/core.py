@@ -10,6 +10,7 @@ from octavo.engine.core import CoreSettings, EngineCore
 from octavo.layers.caches import PageCache
 from octavo.models import ModelOptions, load_model
 from octavo.sampling_params import SamplingParams
+from tests.support.models import random_tokens
 
 LOGPROB_TOLERANCE = 1e-3
 
@@ -30,12 +31,24 @@ def greedy(max_tokens=6, **settings):
     return SamplingParams(temperature=0, max_tokens=max_tokens, **{"logprobs": 3} | settings)
 
 
+def prompts_of(*lengths):
+    return [random_tokens(length, seed) for seed, length in enumerate(lengths)]
+
+
+def pools_of(model):
+    pairs = ((cache.keys, cache.values) if isinstance(cache, PageCache) else (cache.pool,) for cache in model.caches())
+    return [pool for pair in pairs for pool in pair]
+
+
+def cache_bytes(model):
+    """A copy of each pool, as a row of bytes per page or slot."""
+    return [pool.flatten(1).contiguous().view(torch.uint8).clone() for pool in pools_of(model)]
+
+
 def spoil_caches(model):
     """Fill every page and slot with 0xFF, which is NaN in every format."""
-    with torch.inference_mode():
-        for cache in model.caches():
-            for pool in (cache.keys, cache.values) if isinstance(cache, PageCache) else (cache.pool,):
-                pool.untyped_storage().fill_(0xFF)
+    for pool in pools_of(model):
+        pool.untyped_storage().fill_(0xFF)
 
 
 @contextlib.contextmanager

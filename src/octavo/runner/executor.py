@@ -39,7 +39,9 @@ class Executor:
         return self._draw(self.model.forward(self.model.embed(inputs.token_ids), inputs.batch), rows)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self.model.head(self.model.final_norm(hidden))
+        # A slice of an odd width can start at an alignment for which no kernel was warmed up.
+        aligned = hidden.clone() if hidden.data_ptr() % 16 else hidden
+        return self.model.head(self.model.final_norm(aligned))
 
     def _launch_decode(self, step: PendingStep) -> None:
         rows = step.plan.decode_rows

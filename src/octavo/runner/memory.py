@@ -89,8 +89,14 @@ def fit(wanted: Capacity, settings: CoreSettings, costs: Costs, budget: int) -> 
 
 def allocate_pools(caches: Sequence[Cache], pages: int, slots: int, page_size: int, device: torch.device) -> None:
     """Page 0 and slot 0, which stand for padding, come on top."""
-    for cache in caches:
-        if isinstance(cache, PageCache):
-            cache.allocate(pages + 1, page_size, device)
-        else:
-            cache.allocate(slots + 1, device)
+    try:
+        for cache in caches:
+            if isinstance(cache, PageCache):
+                cache.allocate(pages + 1, page_size, device)
+            else:
+                cache.allocate(slots + 1, device)
+    except RuntimeError as error:
+        raise ValueError(
+            f"{device} has no room for {pages:,} pages and {slots:,} slots; lower kv_cache_memory_bytes or"
+            f" gpu_memory_utilization ({str(error).splitlines()[0]})"
+        ) from error

@@ -75,14 +75,14 @@ class Runner:
         wanted = memory.wanted_capacity(settings, model.max_positions, model.device)
         model.reserve_positions(wanted.max_model_len)
         costs = memory.Costs.of(model.caches(), settings.page_size)
-        if settings.kv_cache_memory_bytes is None and not self._on_gpu:
-            return memory.fit(wanted, settings, costs, memory.CPU_BUDGET)
         if settings.kv_cache_memory_bytes is not None:
             capacity = memory.fit(wanted, settings, costs, settings.kv_cache_memory_bytes)
             needed = (capacity.pages + 1) * costs.page + (capacity.slots + 1) * costs.slot
             if self._on_gpu and needed > (free := _free_bytes()):
                 raise ValueError(f"kv_cache_memory_bytes asks for {needed:,} bytes, and the GPU has {free:,} free")
             return capacity
+        if not self._on_gpu:
+            return memory.fit(wanted, settings, costs, memory.CPU_BUDGET)
 
         workspace = self._workspace_bytes(wanted)
         share = int(torch.cuda.mem_get_info()[1] * settings.gpu_memory_utilization) - model.weight_bytes
@@ -127,15 +127,15 @@ class Runner:
                 call()
 
         dry_run(compile_all)
-        for done, call in enumerate(calls, len(calls)):
+        if sizes:
+            executor.graphs = DecodeGraphs(capacity.rows, model.vocab_size, model.device)
+            for done, size in enumerate(sizes, len(calls)):
+                progress(done, total)
+                executor.graphs.capture(size, functools.partial(executor.decode, max_length=capacity.max_model_len))
+        # These load the kernels. They come last, since a capture empties torch's cache of memory.
+        for done, call in enumerate(calls, len(calls) + len(sizes)):
             progress(done, total)
             call()
-        if sizes:
-            graphs = DecodeGraphs(capacity.rows, model.vocab_size, model.device)
-            for done, size in enumerate(sizes, 2 * len(calls)):
-                progress(done, total)
-                graphs.capture(size, functools.partial(executor.decode, max_length=capacity.max_model_len))
-            executor.graphs = graphs
         torch.cuda.synchronize()
         progress(total, total)
 

@@ -1,6 +1,7 @@
 """Steps made of padding that reach every kernel variant, so that nothing compiles while serving. They set no state."""
 
 import functools
+import itertools
 from collections.abc import Callable
 
 import torch
@@ -27,18 +28,21 @@ def warm_up_calls(executor: Executor, eager_decode: bool) -> list[Callable[[], o
     limits = tiles.token_limits(model.backend.table(model.device))
 
     def counts(most: int) -> list[int]:
-        powers = (1 << power for power in range(most.bit_length()))
+        powers = (1 << power for power in range(11))
         return sorted({count for count in (*limits, *powers, 3, most) if count <= most})
 
     plans = []
-    for long in (False, True):
-        # The last layer does less for a chunk that draws no token.
-        plans += [padding_plan(capacity, 0, size, long=long, samples=not long) for size in counts(capacity.step_tokens)]
-        for rows in counts(capacity.rows):
-            if rows < capacity.step_tokens:
-                plans.append(padding_plan(capacity, rows, 1, long=long))
-            if eager_decode:
-                plans.append(padding_plan(capacity, rows, 0, long=long))
+    for size in counts(capacity.step_tokens):
+        # The last layer does less for a chunk that draws no token, and a decoding row shifts a chunk's alignment.
+        plans.append(padding_plan(capacity, 0, size, long=False))
+        plans.append(padding_plan(capacity, 0, size, long=True, samples=False))
+        if size > 1:
+            plans.append(padding_plan(capacity, 1, size - 1, long=True))
+    for rows, long in itertools.product(counts(capacity.rows), (False, True)):
+        if rows < capacity.step_tokens:
+            plans.append(padding_plan(capacity, rows, 1, long=long))
+        if eager_decode:
+            plans.append(padding_plan(capacity, rows, 0, long=long))
 
     def head(rows: int) -> None:
         executor.logits(torch.zeros((rows, model.hidden_size), dtype=model.dtype, device=model.device))

@@ -1,0 +1,57 @@
+import random
+
+import pytest
+import torch
+
+from octavo.layers.caches import PageCache
+from octavo.runner.memory import Costs, allocate_pools, fit, wanted_capacity
+from octavo.runner.settings import CoreSettings
+
+COSTS = Costs(page=1000, slot=30_000)
+
+
+def capacity_for(budget, costs=COSTS, **settings):
+    settings = CoreSettings(kv_cache_memory_bytes=budget, **settings)
+    return fit(wanted_capacity(settings, 4096, torch.device("cuda")), settings, costs, budget)
+
+
+def test_any_capacity_is_within_the_budget_and_holds_a_request_of_full_length():
+    rng = random.Random(0)
+    for _ in range(1000):
+        costs = Costs(rng.choice([0, 1000]), rng.choice([0, 30_000]), rng.choice([1, 500]))
+        budget, rows, chunk = int(63_000 * 200 ** rng.random()), *(rng.choice([None, 1, 7, 5000]) for _ in range(2))
+        length = rng.randint(2, 4096)
+        capacity = capacity_for(budget, costs, max_model_len=length, max_num_seqs=rows, max_num_batched_tokens=chunk)
+        assert capacity.pages * costs.page + capacity.slots * costs.slot + capacity.rows * costs.row <= budget
+        assert capacity.pages * capacity.page_size >= capacity.max_model_len == length
+        assert 1 <= capacity.rows <= min(rows or 256, capacity.step_tokens)
+        assert capacity.step_tokens <= (chunk or 8192)
+
+
+def test_a_default_length_is_lowered_and_says_so(caplog):
+    assert capacity_for(35_500).max_model_len == 640
+    assert "max_model_len is lowered to 640" in caplog.text
+
+
+def test_an_explicit_length_is_refused_with_what_would_fit():
+    with pytest.raises(ValueError, match=r"needs 36,000 bytes.*kv_cache_memory_bytes.*640 would fit"):
+        capacity_for(35_500, max_model_len=641)
+    assert capacity_for(35_500, max_model_len=640).rows == 1
+
+
+def test_a_budget_below_one_page_and_a_length_beyond_the_model_are_refused():
+    with pytest.raises(ValueError, match="31,000 bytes"):
+        capacity_for(30_999)
+    with pytest.raises(ValueError, match="4096 positions"):
+        capacity_for(10**9, max_model_len=4097)
+
+
+def test_slots_take_half_of_the_spare_memory_unless_more_rows_are_asked_for():
+    budget = 62_000 + 20 * 31_000
+    assert capacity_for(budget).rows == 11
+    assert capacity_for(budget, max_num_seqs=256).rows == 21
+
+
+def test_pools_that_the_machine_cannot_hold_are_refused():
+    with pytest.raises(ValueError, match="lower kv_cache_memory_bytes"):
+        allocate_pools([PageCache(8, 128, torch.float32)], 2**40, 0, 128, torch.device("cpu"))

@@ -1,0 +1,77 @@
+"""Without a GPU: the warm-up reaches every kernel variant that an H100 would need while serving."""
+
+import random
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from octavo.checkpoint import open_checkpoint
+from octavo.models import ModelOptions, load_model
+from octavo.runner.executor import Executor
+from octavo.runner.memory import allocate_pools
+from octavo.runner.warmup import warm_up_calls
+from octavo.sampling_params import SamplingParams
+from octavo.scheduler.plan import Capacity, StepResult
+from octavo.scheduler.request import Request
+from octavo.scheduler.scheduler import Scheduler
+from tests.support.compiler import Compiler
+from tests.support.models import save_random_model
+
+triton = pytest.importorskip("triton")
+CAPACITY = Capacity(rows=70, pages=140, slots=70, page_size=128, step_tokens=600, max_model_len=4200)
+
+
+def serve(executor):
+    """Launch the steps of a varied load, with made-up results."""
+    rng, scheduler = random.Random(0), Scheduler(CAPACITY)
+    loads = [[length] * count for length in (1, 15, 16, 17) for count in (1, 2, 5, 33)]
+    loads += [[4097], [rng.choice([1, 2, 7, 9, 65, 130]) for _ in range(90)]]
+    for lengths in loads:
+        for index, length in enumerate(lengths):
+            params = SamplingParams(prompt_logprobs=1 if index == 4 else None)
+            scheduler.add(Request(index, [1] * length, length, length + rng.randint(2, 6), params, 0, frozenset()))
+        while plan := scheduler.plan():
+            executor.launch(plan)
+            draws = len(plan.decode_rows) + sum(chunk.samples for chunk in plan.chunks)
+            scheduler.retire(StepResult([1] * draws, {}, [[] for _ in plan.chunks], draws))
+
+
+@torch.inference_mode()
+def variants(folder, options):
+    """The kernel variants that the warm-up asks for, and those that serving adds. None is built."""
+    asked = set()
+
+    def note(kernel, key, *_):
+        asked.add((kernel.__name__, key))
+        return SimpleNamespace(hash=None)
+
+    triton.JITFunction._do_compile = note
+    model = load_model(open_checkpoint(str(folder)), ModelOptions(dtype=torch.bfloat16, **options))
+    model.reserve_positions(CAPACITY.max_model_len)
+    allocate_pools(model.caches(), CAPACITY.pages, CAPACITY.slots, CAPACITY.page_size, model.device)
+    executor = Executor(model, CAPACITY)
+    for call in warm_up_calls(executor, eager_decode=True):
+        call()
+    warmed = set(asked)
+    serve(executor)
+    return warmed, asked - warmed
+
+
+@pytest.fixture(scope="module")
+def h100():
+    with Compiler() as process:
+        yield process
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("qwen3_5", {"quantization": "fp8", "kv_cache_dtype": "fp8"}),
+        ("qwen3_5_text", {"quantization": "fp8_block"}),
+    ],
+)
+def test_serving_needs_no_kernel_that_the_warm_up_missed(h100, tmp_path, family, options):
+    warmed, missed = h100.submit(variants, save_random_model(tmp_path, family), options).result()
+    assert any("attention" in name for name, _ in warmed)
+    assert not missed
