@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub
-from huggingface_hub.utils import HFValidationError, tqdm, validate_repo_id
+from huggingface_hub.errors import HFValidationError
+from huggingface_hub.utils import tqdm, validate_repo_id  # type: ignore[attr-defined]
 
 from octavo import arguments
 from octavo.checkpoint.config import Config, apply_overrides, eos_token_ids, read_json, text_config

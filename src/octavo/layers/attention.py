@@ -1,6 +1,7 @@
 """Causal self-attention on a paged cache."""
 
 from dataclasses import dataclass
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -20,6 +21,7 @@ from octavo.ops.activation import sigmoid_and_mul
 from octavo.ops.attention import MAX_HEAD_DIM, unified_attention
 from octavo.ops.quant import quantize_input
 from octavo.ops.rope import rope_and_cache
+from octavo.ops.rope.reference import QueryQuantization
 
 
 @dataclass(frozen=True)
@@ -68,7 +70,7 @@ class Attention:
         fp8 = options.kv_cache_dtype == "fp8"
         self.cache = PageCache(self.kv_heads, self.head_dim, FP8 if fp8 else weights.dtype)
         self.caches: list[Cache] = [self.cache]
-        self.query_quantization = options.query_quantization if fp8 else "none"
+        self.query_quantization = cast(QueryQuantization, options.query_quantization if fp8 else "none")
         self.stored_scales = [cache_scales.declare_stored_scale(weights, module, name) for name in "kv"] if fp8 else []
         self.k_scale: Tensor | None = None
         self.v_scale: Tensor | None = None
