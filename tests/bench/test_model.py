@@ -40,14 +40,14 @@ def test_all_cases_reach_the_table_the_json_and_the_plot(capsys, tmp_path, folde
 
 @pytest.mark.parametrize("tied", [False, True])
 def test_a_step_counts_weights_keys_and_state_but_no_embedding_table(tmp_path, tied):
-    save_random_model(tmp_path, "qwen3_5_text", tie_word_embeddings=tied)
+    save_random_model(tmp_path, "qwen3_5_text", tie_word_embeddings=tied, hidden_size=128, intermediate_size=128)
     model = load(EngineConfig(str(tmp_path), device="cpu", dtype="float32", backend="reference")).model
     theirs = oracle(tmp_path).model
     weights = 4 * (theirs.num_parameters() - (0 if tied else theirs.get_input_embeddings().weight.numel()))
     assert decode_step_bytes(model, 0, 0) == pytest.approx(weights, rel=0.01)
     keys_and_values = 2 * 2 * 64 * 4
     assert decode_step_bytes(model, 3, 100) - decode_step_bytes(model, 3, 0) == 3 * 100 * keys_and_values
-    state = 2 * 4 * (4 * 128 * 128 + 3 * 1024)
+    state = 2 * 4 * (4 * 128 * 128 + 4 * 1024)
     assert decode_step_bytes(model, 3, 0) - decode_step_bytes(model, 0, 0) == 3 * 2 * state
 
 

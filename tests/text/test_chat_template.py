@@ -114,6 +114,8 @@ def test_a_template_file_may_come_from_windows(tmp_path):
     path, source = tmp_path / "template.jinja", "Grüezi\n{{ messages[0].content }}\n"
     path.write_text(source, encoding="utf-8-sig", newline="\r\n")
     assert read_template(path) == source
+    path.write_text("{% for m in messages %}{% endfor %} \n\n\n")
+    assert read_template(path).endswith("%}")
     path.write_text(source, encoding="utf-16")
     with pytest.raises(ValueError, match=r"template\.jinja is not UTF-8"):
         read_template(path)

@@ -134,7 +134,8 @@ def _require_writable(path: Path) -> None:
 def _device_name(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
-    name = torch.cpu.get_capabilities().get("cpu_name") or platform.machine()
+    described = torch.cpu.get_capabilities() if hasattr(torch.cpu, "get_capabilities") else {}  # recent torch only
+    name = described.get("cpu_name") or platform.machine()
     return f"{name}, threads: {torch.get_num_threads()}"
 
 

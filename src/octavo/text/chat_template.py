@@ -23,7 +23,8 @@ def read_template(path: Path) -> str:
     source = read_text(path)
     if "messages" not in source:
         raise ValueError(f"chat_template {path} is not a chat template: it never reads `messages`")
-    return source
+    # Blank lines that an editor left after the last block would end up in every prompt.
+    return source.rstrip() if source.rstrip().endswith("%}") else source
 
 
 class ChatTemplate:
