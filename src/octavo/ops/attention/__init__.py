@@ -41,7 +41,7 @@ def unified_attention(
     lse: Tensor | None = None,
     backend: Backend | str = "auto",
 ) -> Tensor:
-    """Attend from `q` `[tokens, Hq, D]` to the caches `k` and `v` `[pages, page_size, Hkv, D]`. Fills and returns `out`.
+    """Attend from `q` `[tokens, Hq, D]` to the caches `k` and `v` `[pages, page_size, Hkv, D]`, into `out`.
 
     Sequence b has the tokens from `cu_seqlens_q[b]` to `cu_seqlens_q[b + 1]`. They are the last of its `seqused_k[b]`
     keys, which the pages `block_table[b]` already hold. A window of W keys is `window_size=(W - 1, 0)`; `(-1, -1)` is

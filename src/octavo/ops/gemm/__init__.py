@@ -85,6 +85,8 @@ def multiply(product: Product, backend: Backend) -> Tensor:
     """Run a product whose arguments are known to be sound."""
     if 0 in (len(product.x), len(product.w)):
         return product.x.new_empty((len(product.x), len(product.w)), dtype=product.dtype)
+    if product.bias is not None:
+        product = product._replace(bias=product.bias.contiguous())
     choice = backend.choose("gemm", product.x.device, hopper=lambda: _hopper_refusal(product))
     if choice == "reference":
         return reference.multiply(product)

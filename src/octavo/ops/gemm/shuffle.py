@@ -10,9 +10,9 @@ K_MULTIPLE = 32
 
 
 def shuffle_weight(w: Tensor, layout: tuple[int, int] = (16, 16), *, pad_k_to: int = 0) -> Tensor:
-    """`w` `[..., N, K]` in the order that `gemm_a8w8_bpreshuffle` reads, with K zero-padded to a multiple of `pad_k_to`.
+    """`w` `[..., N, K]` in the order that `gemm_a8w8_bpreshuffle` reads.
 
-    N must be a multiple of 16, and the padded K of 32.
+    K is first zero-padded to a multiple of `pad_k_to`. N must be a multiple of 16, and the padded K of 32.
     """
     if not isinstance(w, Tensor) or w.ndim < 2:
         raise ValueError("w must be a tensor of shape [..., N, K]")

@@ -10,7 +10,7 @@ from octavo.ops.backends import Backend
 from octavo.ops.device_code import await_inputs, launch
 from octavo.ops.quant.device_code import emit_row, launch_rows, load_piece, scale_for
 
-# Programs that search a tensor for its largest magnitude. Whoever quantizes a row reduces their results.
+# At most this many programs search a tensor for its largest magnitude. Whoever quantizes a row reduces their results.
 SEARCHERS = tl.constexpr(1024)
 
 
@@ -24,8 +24,8 @@ def scaled_fp8_quant(x: Tensor, scale: Tensor | None, per_token: bool) -> tuple[
         scale = x.new_empty((rows, 1), dtype=torch.float32)
     elif scale is None:
         scale = x.new_empty(1, dtype=torch.float32) if rows else x.new_full((1,), MIN_SCALE, dtype=torch.float32)
-        found = x.new_empty(SEARCHERS.value, dtype=torch.float32)
-        launch(search_kernel, (SEARCHERS.value,), x.device, x, x.stride(0), found, rows, columns, step)
+        found = x.new_empty(min(rows, SEARCHERS.value), dtype=torch.float32)
+        launch(search_kernel, (len(found),), x.device, x, x.stride(0), found, rows, columns, step)
     scale_stride = scale.stride(0) if scale.numel() > 1 else 0
     launch(fp8_kernel, (rows,), x.device, x, x.stride(0), values, scale, scale_stride, found, columns, given, step)
     return values, scale
@@ -55,7 +55,8 @@ def search_kernel(x, x_stride, found, rows, columns, STEP: tl.constexpr, EARLY: 
 
 @triton.jit(do_not_specialize=["scale_stride"], do_not_specialize_on_alignment=["scales"])
 def fp8_kernel(
-    x, x_stride, values, scales, scale_stride, found, columns, GIVEN: tl.constexpr, STEP: tl.constexpr, EARLY: tl.constexpr
+    x, x_stride, values, scales, scale_stride, found, columns,
+    GIVEN: tl.constexpr, STEP: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
     await_inputs(EARLY)
     row = tl.program_id(0).to(tl.int64)
@@ -66,7 +67,8 @@ def fp8_kernel(
         scale = scale_for(tl.max(row_amax(x, columns, STEP)), tl.float8e4nv)
         tl.store(scales + row, scale)
     else:
-        scale = scale_for(tl.max(tl.load(found + tl.arange(0, SEARCHERS))), tl.float8e4nv)
+        searchers = tl.arange(0, SEARCHERS)
+        scale = scale_for(tl.max(tl.load(found + searchers, searchers < tl.num_programs(0), other=0.0)), tl.float8e4nv)
         tl.store(scales, scale, row == 0)
     for start in range(0, columns, STEP):
         at = start + tl.arange(0, STEP)

@@ -1,0 +1,128 @@
+"""The speed of paged attention: prefill beside cuDNN, and decode beside copy bandwidth."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from octavo.bench.measurement import Measurement, relative_error, require_correct
+from octavo.bench.timing import Call, copies_past_cache, copy_bandwidth, time_in_turns
+from octavo.formats import FP8
+from octavo.ops import allocate_kv_cache, unified_attention
+from octavo.ops.backends import Backend
+
+BF16 = torch.bfloat16
+# Query heads, KV heads and head size, of Qwen3.5-27B and of Llama-3.1-8B.
+QWEN = 24, 4, 256
+LLAMA = 32, 8, 128
+# Rounding the softmax weights to FP8 costs about 2.7% on values of mean 0.
+ERROR_LIMIT = 0.032
+
+
+@dataclass
+class Workload:
+    """`batch` sequences of `queries` on `keys`, on shuffled pages of random data."""
+
+    device: torch.device
+    heads: tuple[int, int, int]
+    batch: int
+    queries: int
+    keys: int
+    q_dtype: torch.dtype = FP8
+    kv_dtype: torch.dtype = FP8
+    v_mean: float = 0.0
+    q_spread: float = 1.0
+    page_size: int = 128
+
+    def __post_init__(self) -> None:
+        query_heads, kv_heads, head_dim = self.heads
+        pages = self.batch * self.keys // self.page_size
+        self.k, self.v = allocate_kv_cache(pages, self.page_size, kv_heads, head_dim, self.kv_dtype, self.device)
+        self.k.copy_(torch.empty_like(self.k, dtype=BF16).normal_())
+        self.v.copy_(torch.empty_like(self.v, dtype=BF16).normal_(self.v_mean))
+        self.out = torch.empty(self.batch * self.queries, query_heads, head_dim, dtype=BF16, device=self.device)
+        self.q = torch.empty_like(self.out).normal_(0, self.q_spread).to(self.q_dtype)
+        self.table = torch.randperm(pages, dtype=torch.int32, device=self.device).view(self.batch, -1)
+        self.starts = torch.arange(self.batch + 1, dtype=torch.int32, device=self.device) * self.queries
+        self.lengths = torch.full_like(self.starts[1:], self.keys)
+
+    def run(self, backend: Backend | str = "auto") -> Tensor:
+        return unified_attention(
+            self.q, self.k, self.v, self.out, self.starts, self.queries, self.lengths, self.keys, self.heads[2] ** -0.5,
+            True, (-1, -1), self.table, 0.0, None, None, None, backend=backend,
+        )  # fmt: skip
+
+    def error(self, backend: Backend | str = "auto") -> float:
+        """Against FP64 on the same rounded inputs, over the last sequence's last queries."""
+        checked = min(self.queries, 16)
+        self.out.fill_(torch.nan)
+        out = self.run(backend)[-checked:]
+        k, v = (cache.view(torch.uint8) if cache.dtype == FP8 else cache for cache in (self.k, self.v))
+        keys, values = (cache[self.table[-1]].view(self.kv_dtype).flatten(0, 1).double() for cache in (k, v))
+        q = self.q[-checked:].double().unflatten(1, (self.heads[1], -1))
+        scores = torch.einsum("qhgd,khd->hgqk", q, keys) * self.heads[2] ** -0.5
+        ahead = torch.ones(checked, self.keys, dtype=torch.bool, device=self.device).triu(self.keys - checked + 1)
+        weights = scores.masked_fill(ahead, -torch.inf).softmax(-1)
+        return relative_error(out, torch.einsum("hgqk,khd->qhgd", weights, values).flatten(1, 2))
+
+
+def measure(device: torch.device) -> Iterator[Measurement]:
+    if device.type == "cuda":
+        prefills = [(QWEN, 16384, 61440, 32768), (QWEN, 8192, 8192, 8192), (LLAMA, 16384, 61440, 32768)]
+        decodes = [(1, 4096), (1, 61440), (16, 61440), (64, 4096)]
+    else:
+        prefills, decodes = [(QWEN, 128, 512, 256)], [(1, 1024)]
+    for prefill in prefills:
+        yield from _prefill(device, *prefill)
+    bandwidth = copy_bandwidth(device)
+    for batch, keys in decodes:
+        yield _decode(device, batch, keys, bandwidth)
+
+
+def operations(heads: tuple[int, int, int], queries: int, keys: int) -> float:
+    return 4 * heads[0] * heads[2] * (queries * (keys - queries) + queries * (queries + 1) / 2)
+
+
+def _prefill(
+    device: torch.device, heads: tuple[int, int, int], queries: int, keys: int, peer_length: int
+) -> Iterator[Measurement]:
+    case = f"prefill, {heads[0]}/{heads[1]} heads of {heads[2]}, {queries} on {keys}"
+    ours = {
+        "octavo FP8": Workload(device, heads, 1, queries, keys),
+        "octavo BF16": Workload(device, heads, 1, queries, keys, BF16, BF16),
+    }
+    errors = {name: require_correct(f"{name} {case}", load.error(), ERROR_LIMIT) for name, load in ours.items()}
+    peer = f"{'cuDNN' if device.type == 'cuda' else 'torch'} BF16, unpaged, {peer_length} on {peer_length}"
+    calls = {name: [load.run] for name, load in ours.items()}
+    seconds = time_in_turns({**calls, peer: [_unpaged(device, heads, peer_length)]}, device)
+    rates = {name: operations(heads, queries, keys) / seconds[name] / 1e12 for name in ours}
+    peer_rate = operations(heads, peer_length, peer_length) / seconds[peer] / 1e12
+    for name, rate in rates.items():
+        yield Measurement("attention", case, name, seconds[name], rate, "TFLOP/s", rate / peer_rate, peer, errors[name])
+    yield Measurement("attention", case, peer, seconds[peer], peer_rate, "TFLOP/s")
+
+
+def _unpaged(device: torch.device, heads: tuple[int, int, int], length: int) -> Call:
+    q, k, v = (torch.randn(1, heads[i], length, heads[2], dtype=BF16, device=device) for i in (0, 1, 1))
+    kernel = SDPBackend.CUDNN_ATTENTION if device.type == "cuda" else SDPBackend.FLASH_ATTENTION
+
+    def run() -> Tensor:
+        with sdpa_kernel(kernel):
+            return torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+
+    return run
+
+
+def _decode(device: torch.device, batch: int, keys: int, bandwidth: float) -> Measurement:
+    case = f"decode, {batch} x {keys}"
+    nbytes = batch * QWEN[2] * (2 * keys * QWEN[1] + 3 * QWEN[0])
+    copies = copies_past_cache(nbytes) if device.type == "cuda" else 1
+    loads = [Workload(device, QWEN, batch, 1, keys) for _ in range(copies)]
+    error = require_correct(case, loads[0].error(), ERROR_LIMIT)
+    [seconds] = time_in_turns({"octavo": [load.run for load in loads]}, device).values()
+    rate = nbytes / seconds
+    return Measurement(
+        "attention", case, "octavo FP8", seconds, rate / 1e12, "TB/s", rate / bandwidth, "copy bandwidth", error
+    )

@@ -1,0 +1,20 @@
+"""The suites of `octavo bench kernels`."""
+
+import importlib
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from octavo.bench.measurement import Measurement
+
+# Each is a module beside this one, with a `measure(device)`.
+SUITES = ("attention", "drift", "gemm", "gdn", "mxfp8")
+
+
+def measure(suites: Sequence[str] | None, device: torch.device) -> Iterator[Measurement]:
+    for suite in suites or ():
+        if suite not in SUITES:
+            raise ValueError(f"suite must be one of {', '.join(SUITES)}, not {suite!r}")
+    for suite in suites or SUITES:
+        torch.manual_seed(0)
+        yield from importlib.import_module(f"octavo.bench.{suite}").measure(device)

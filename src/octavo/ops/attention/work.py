@@ -1,0 +1,135 @@
+"""How the GPU kernels divide attention, and how split results are merged.
+
+A program takes one KV head and one tile of *rows*. A sequence's rows are its queries times the heads of the group,
+query-major, so that all heads of a group share each read of K and V. When that gives too few programs to fill the
+GPU, the keys are split as well; each split then writes a partial result with its log-denominator.
+"""
+
+import functools
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from octavo.ops import hardware
+from octavo.ops.attention.problem import Problem
+from octavo.ops.device_code import await_inputs, launch
+
+MAX_SPLITS = tl.constexpr(64)
+MERGED_DIMS = tl.constexpr(64)
+# Lengths are only known on the device. Under a generous bound, this many key tiles is a better guess than the bound.
+TYPICAL_KEY_TILES = 128
+# Starting and ending a program costs about as much as this many key tiles.
+OVERHEAD_TILES = 2
+
+# Arguments that vary from step to step, and must not cause a compilation.
+VARYING = {
+    "do_not_specialize": ["sequences", "tokens", "one_tile_each", "table_stride", "window"],
+    "do_not_specialize_on_alignment": ["query_starts", "lengths", "page_table", "q_scale"],
+}
+
+
+class Work(NamedTuple):
+    grid: tuple[int, int, int]  # row tiles, KV heads, splits
+    one_tile_each: bool  # no sequence has more rows than one tile
+    partial: Tensor  # [splits, tokens, Hq, D], or empty
+    partial_lse: Tensor  # [splits, tokens, Hq], or empty
+
+
+def divide(problem: Problem, rows: int, keys: int, programs_per_multiprocessor: int) -> Work:
+    q, sequences, kv_heads = problem.q, len(problem.lengths), problem.k.shape[2]
+    one_tile_each = problem.max_query_len * problem.group <= rows
+    row_tiles = sequences if one_tile_each else len(q) * problem.group // rows + sequences
+    key_tiles = triton.cdiv(min(problem.max_length, problem.window + rows), keys)
+    at_once = hardware.describe(q.device).multiprocessors * programs_per_multiprocessor
+    splits = count_splits(row_tiles * kv_heads, min(key_tiles, TYPICAL_KEY_TILES), at_once)
+    partial = torch.empty((splits if splits > 1 else 0, *q.shape), dtype=torch.float32, device=q.device)
+    return Work((row_tiles, kv_heads, splits), one_tile_each, partial, partial.new_empty(partial.shape[:-1]))
+
+
+@functools.lru_cache(maxsize=4096)
+def count_splits(programs: int, key_tiles: int, at_once: int) -> int:
+    """The number of splits that ends soonest, when programs run in waves of `at_once`."""
+    most = max(1, min(MAX_SPLITS.value, key_tiles, 4 * at_once // programs))
+
+    def duration(splits: int) -> float:
+        return triton.cdiv(programs * splits, at_once) * (key_tiles / splits + OVERHEAD_TILES)
+
+    return min(range(1, most + 1), key=duration)
+
+
+def kernel_arguments(problem: Problem, work: Work) -> tuple[object, ...]:
+    """What both attention kernels take after the cache."""
+    q, out = problem.q, problem.out
+    vectors = problem.query_starts, problem.lengths, problem.q_scale, problem.alibi_slopes, problem.sinks
+    return (
+        q, q.stride()[:2], out, out.stride()[:2], problem.lse, work.partial, work.partial_lse,
+        *(vector if vector is None else vector.contiguous() for vector in vectors),
+        problem.q_descale, problem.k_descale, problem.v_descale, problem.output_scale, float(problem.softmax_scale),
+        problem.softcap, problem.window, problem.page_table, problem.page_table.stride(0),
+        len(problem.lengths), len(q), int(work.one_tile_each), problem.group, q.shape[2], problem.k.shape[1],
+    )  # fmt: skip
+
+
+def merge(problem: Problem, work: Work) -> None:
+    splits, tokens, heads, head_dim = work.partial.shape
+    if splits:
+        launch(
+            merge_kernel, (tokens, heads, triton.cdiv(head_dim, MERGED_DIMS.value)), problem.q.device,
+            work.partial, work.partial_lse, problem.out, problem.out.stride()[:2], problem.lse,
+            problem.query_starts.contiguous(), len(problem.lengths), splits, head_dim,
+        )  # fmt: skip
+
+
+@triton.jit
+def find_rows(query_starts, sequences, one_tile_each, GROUP: tl.constexpr, ROWS: tl.constexpr):
+    """This program's sequence, and its first row in it. Late rows see the most keys, so they start first."""
+    tile = tl.num_programs(0) - 1 - tl.program_id(0)
+    sequence, first_row = tile, 0
+    if one_tile_each == 0:
+        # Sequence s gets the tiles from `query_starts[s] * GROUP // ROWS + s` on, which needs no prefix sum.
+        sequence, beyond = tile * 0, sequences
+        while beyond - sequence > 1:
+            middle = (sequence + beyond) // 2
+            reached = tl.load(query_starts + middle).to(tl.int32) * GROUP // ROWS + middle <= tile
+            sequence, beyond = tl.where(reached, middle, sequence), tl.where(reached, beyond, middle)
+        first_row = (tile - sequence - tl.load(query_starts + sequence).to(tl.int32) * GROUP // ROWS) * ROWS
+    return sequence, first_row
+
+
+@triton.jit
+def find_keys(first_position, last_position, window, KEYS: tl.constexpr):
+    """This split's key tiles, and among them those that every row sees whole: begin, whole_begin, whole_end, end."""
+    begin = tl.maximum(first_position - window + 1, 0) // KEYS
+    end = tl.cdiv(tl.maximum(last_position + 1, 0), KEYS)
+    share = tl.cdiv(end - begin, tl.num_programs(2))
+    begin = tl.minimum(begin + tl.program_id(2) * share, end)
+    end = tl.minimum(begin + share, end)
+    whole_begin = tl.minimum(tl.maximum(tl.cdiv(tl.maximum(last_position - window + 1, 0), KEYS), begin), end)
+    whole_end = tl.minimum(tl.maximum(tl.maximum(first_position + 1, 0) // KEYS, whole_begin), end)
+    return begin, whole_begin, whole_end, end
+
+
+@triton.jit(do_not_specialize=["sequences", "splits"], do_not_specialize_on_alignment=["query_starts"])
+def merge_kernel(
+    partial, partial_lse, out, out_strides, lse, query_starts, sequences, splits,
+    HEAD_DIM: tl.constexpr, EARLY: tl.constexpr,
+):  # fmt: skip
+    await_inputs(EARLY)
+    token, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    dims = tl.program_id(2) * MERGED_DIMS + tl.arange(0, MERGED_DIMS)
+    split = tl.arange(0, MAX_SPLITS)
+    rows = (split * tl.num_programs(0) + token) * tl.num_programs(1) + head
+    logs = tl.load(partial_lse + rows, split < splits, other=float("-inf"))
+    inside = (split < splits)[:, None] & (dims < HEAD_DIM)[None, :]
+    parts = tl.load(partial + rows[:, None] * HEAD_DIM + dims[None, :], inside, other=0.0)
+    top = tl.maximum(tl.max(logs), -1e30)
+    weights = tl.exp(logs - top)
+    total = tl.sum(weights)
+    merged = tl.sum(parts * weights[:, None], 0) / tl.maximum(total, 1.0)  # below 1 only where no key is visible
+    in_a_sequence = (token >= tl.load(query_starts)) & (token < tl.load(query_starts + sequences))
+    tl.store(out + token * out_strides[0] + head * out_strides[1] + dims, merged, in_a_sequence & (dims < HEAD_DIM))
+    if lse is not None:
+        tl.store(lse + token * tl.num_programs(1) + head, top + tl.log(total), in_a_sequence & (tl.program_id(2) == 0))

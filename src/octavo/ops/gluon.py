@@ -1,0 +1,49 @@
+"""The parts of Gluon that the Hopper kernels use, under one name on every Triton release that they build on."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import hopper
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+barrier = getattr(gl, "barrier", None) or gl.thread_barrier
+tma_load = getattr(hopper.tma, "async_load", None) or hopper.tma.async_copy_global_to_shared
+tma_store = getattr(hopper.tma, "async_store", None) or hopper.tma.async_copy_shared_to_global
+
+
+def describe(
+    tensor: Tensor, shape: Sequence[int], strides: Sequence[int], box: Sequence[int], swizzle: bool = True
+) -> TensorDescriptor:
+    """A TMA descriptor that copies one `box` at a time. It reads zeros beyond `shape`, and writes nothing there."""
+    width = min(box[-1] * tensor.element_size(), 128) if swizzle else 0
+    layout = gl.NVMMASharedLayout(width, 8 * tensor.element_size(), rank=len(box))
+    return TensorDescriptor(tensor, list(shape), list(strides), list(box), layout)
+
+
+def describe_matrix(matrix: Tensor, box: Sequence[int]) -> TensorDescriptor:
+    return describe(matrix, matrix.shape, matrix.stride(), box)
+
+
+@gluon.constexpr_function
+def accumulator_layout(columns, dtype):
+    """How one warpgroup holds a result of 64 rows, for operands of `dtype`."""
+    per_instruction = min(columns, 128) if dtype.is_int() else columns  # Triton has no wider integer instruction
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, per_instruction, 256 // dtype.primitive_bitwidth])
+
+
+@gluon.jit
+def allocate_barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr):
+    barriers = gl.allocate_shared_memory(gl.int64, [COUNT, 1], hopper.mbarrier.MBarrierLayout())
+    for i in gl.static_range(COUNT):
+        hopper.mbarrier.init(barriers.index(i), count=ARRIVALS)
+    return barriers
+
+
+@gluon.jit
+def retire_barriers(barriers):
+    """Without this last use the compiler would lend their memory to others while copies still signal them."""
+    COUNT: gl.constexpr = barriers.shape[0]
+    for i in gl.static_range(COUNT):
+        hopper.mbarrier.invalidate(barriers.index(i))
