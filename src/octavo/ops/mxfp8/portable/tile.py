@@ -100,12 +100,13 @@ def _swiglu(tensors, start, row, column, columns, inside, SPEC: tl.constexpr):
     """A row of x is a gate and an up half. The activation has the width of one, and the gradient at x of both."""
     first = start + row.to(tl.int64) * columns
     if SPEC.gradient:
-        half = tl.multiple_of(columns // 2, SPEC.vector if SPEC.aligned else 1)
+        UNIT: tl.constexpr = SPEC.vector if SPEC.aligned else 1  # keeps the alignment visible through the halving
+        half = columns // (2 * UNIT) * UNIT
         in_gate = column < half
         column -= tl.where(in_gate, 0, half)
         gate = tl.load(tensors.x + first + column, inside, other=0.0).to(tl.float32)
         up = tl.load(tensors.x + first + half + column, inside & in_gate, other=0.0).to(tl.float32)
-        grad_first = tl.multiple_of(start // 2, SPEC.vector if SPEC.aligned else 1) + row.to(tl.int64) * half
+        grad_first = start // (2 * UNIT) * UNIT + row.to(tl.int64) * half
         grad = tl.load(tensors.grad + grad_first + column, inside, other=0.0).to(tl.float32)
         values = tl.where(in_gate, activations.slope(gate, SPEC) * up, activations.value(gate, SPEC)) * grad
     else:
