@@ -23,15 +23,15 @@ def kernels(
 ) -> None:
     """Check the kernels against FP64, and time them beside torch's."""
     check_device_name(device)
-    from octavo.bench import kernels
+    from octavo.bench.kernels import SUITES, measure
     from octavo.bench.report import Report
     from octavo.engine.startup import resolve_device
 
     for name in suite or ():
-        choice("--suite", name, list(kernels.SUITES))
+        choice("--suite", name, list(SUITES))
     target = resolve_device(device)
-    report = Report("kernels", target, {"suites": suite or list(kernels.SUITES)}, json_file, plot_file)
-    report.collect(kernels.measure(suite or None, target), "Measuring kernels")
+    report = Report("kernels", target, {"suites": suite or list(SUITES)}, json_file, plot_file)
+    report.collect(measure(suite or None, target), "Measuring kernels")
 
 
 @engine_flags
