@@ -205,17 +205,13 @@ BAD_SIZES = [[-1, 8, 8], [8, 1 << 20, 8], [8, 1 << 40, -(1 << 40)], [(1 << 63) -
 @pytest.mark.parametrize("name", ["direct", "persistent", "descriptor-128x256"])
 @pytest.mark.parametrize("representation", REPRESENTATIONS[1:])
 def test_bad_sizes_stay_in_bounds(device, representation, name):
-    """The kernels are launched past the host's check, which on a GPU is how every call goes."""
-    from octavo.ops.mxfp8 import portable
-    from octavo.ops.mxfp8.problem import describe
-
     x, sizes, _ = make_group(representation, [8, 8, 8], [8, 8, 8], device)
-    expected = expected_for(x, **sizes, **BOTH, dbias="last_dims" not in sizes).out
+    options = BOTH | {"dbias": "last_dims" not in sizes}
+    expected = expected_for(x, **sizes, **options).out
     for bad in BAD_SIZES:
-        given = [torch.tensor(bad, device=device) if key in sizes else None for key in ("first_dims", "last_dims")]
+        given = dict.fromkeys(sizes, torch.tensor(bad, device=device))
         guarded = Guarded(expected, device)
-        problem = describe(x, None, *given, None, mx.DTYPES[0], None, None, False)
-        portable.group_quantize(problem, guarded.out, variant(name))
+        group_quantize_mxfp8(x, **given, **options, out=guarded.out, backend=variant(name))
         guarded.assert_guards_intact()
         data = guarded.out.rowwise_data.view(torch.uint8).flatten().cpu()
         assert (data[128:] == GUARD).all()

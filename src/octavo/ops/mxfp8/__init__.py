@@ -3,17 +3,13 @@
 import torch
 from torch import Tensor
 
-from octavo.formats import mx
 from octavo.ops.backends import Backend
-from octavo.ops.checks import check_tensor
-from octavo.ops.mxfp8 import reference
+from octavo.ops.mxfp8 import buffers, reference
 from octavo.ops.mxfp8.layout import Layout
 from octavo.ops.mxfp8.problem import Problem, describe
 from octavo.ops.mxfp8.result import MXFP8Group, MXFP8Member
 
 __all__ = ["MXFP8Group", "MXFP8Member", "group_quantize_mxfp8"]
-
-Buffers = dict[str, tuple[tuple[int, ...], torch.dtype] | None]
 
 
 def group_quantize_mxfp8(
@@ -50,53 +46,16 @@ def group_quantize_mxfp8(
     """
     backend = Backend.of(backend)
     problem = describe(x, num_groups, first_dims, last_dims, offs, dtype, activation, grad, swizzle)
-    buffers = _buffers(problem, rowwise, columnwise, dbias)
+    needed = buffers.needed(problem, rowwise, columnwise, dbias, dtype)
     if out is None:
-        tensors = {name: spec and x.new_empty(spec[0], dtype=spec[1]) for name, spec in buffers.items()}
-        out = MXFP8Group(**tensors, _layout=problem.layout)  # type: ignore[arg-type]
+        out = buffers.allocate(problem, needed)
     else:
-        _check_reusable(out, problem, buffers)
+        buffers.check_reusable(out, problem, needed)
     if torch.compiler.is_compiling():
         _fill_traced(problem, out, backend)
     else:
         _fill(problem, out, backend)
     return out
-
-
-def _buffers(problem: Problem, rowwise: bool, columnwise: bool, dbias: bool) -> Buffers:
-    """The shape and dtype of each tensor of the result."""
-    layout = problem.layout
-    if not rowwise and not columnwise:
-        raise ValueError("no direction to quantize in: set rowwise, columnwise or both")
-    if dbias and layout.columns_vary:
-        raise ValueError("dbias needs a common last dimension, so it cannot be combined with last_dims")
-    data = layout.shape, problem.dtype
-    return {
-        "rowwise_data": data if rowwise else None,
-        "rowwise_scale": ((layout.scale_capacity(columnwise=False),), torch.uint8) if rowwise else None,
-        "columnwise_data": data if columnwise else None,
-        "columnwise_scale": ((layout.scale_capacity(columnwise=True),), torch.uint8) if columnwise else None,
-        "dbias": ((layout.members, layout.shape[1]), problem.x.dtype) if dbias else None,
-        "_partial_sums": ((layout.most_tiles(mx.BLOCK, 1),), torch.float32) if dbias else None,
-        "_sizes": ((2, layout.members), torch.int64),
-    }
-
-
-def _check_reusable(out: MXFP8Group, problem: Problem, buffers: Buffers) -> None:
-    if not isinstance(out, MXFP8Group):
-        raise ValueError(f"out must be an earlier result of group_quantize_mxfp8, not {type(out).__name__}")
-    for name in ("shape", "members", "representation", "swizzle"):
-        had, needed = getattr(out._layout, name), getattr(problem.layout, name)
-        if had != needed:
-            raise ValueError(f"out was made with {name} {had}, and this call has {needed}")
-    for name, spec in buffers.items():
-        tensor = getattr(out, name)
-        if (tensor is None) != (spec is None):
-            raise ValueError(f"out was made {'without' if spec else 'with'} {name}, unlike this call")
-        if spec is not None:
-            check_tensor(f"out.{name}", tensor, spec[0], (spec[1],), problem.x.device)
-            if not tensor.is_contiguous():
-                raise ValueError(f"out.{name} must be contiguous")
 
 
 def _fill(problem: Problem, out: MXFP8Group, backend: Backend) -> None:

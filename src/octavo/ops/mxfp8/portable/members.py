@@ -140,3 +140,16 @@ def _scan(group, chunk, SPEC: tl.constexpr):
     offsets = Offsets(tl.sum(data), tl.sum(rowwise_scale), tl.sum(columnwise_scale), tl.sum(partial_sums))
     # Absurd sizes can overflow the count of chunks.
     return tl.sum(members), tl.maximum(chunk - tl.sum(chunks), 0), offsets
+
+
+@triton.jit
+def rows_and_blocks_before(group, member, SPEC: tl.constexpr):
+    """The rows, and the blocks of 32 rows, of all members before `member`."""
+    rows = tl.full([SPEC.lookup], 0, tl.int64)
+    blocks = tl.full([SPEC.lookup], 0, tl.int64)
+    for first in range(0, member, SPEC.lookup):
+        index = first + tl.arange(0, SPEC.lookup)
+        heights = tl.where(index < member, sizes_of(group, index, SPEC)[0], 0)
+        rows += heights
+        blocks += steps(heights, 32)
+    return tl.sum(rows), tl.sum(blocks)

@@ -164,14 +164,7 @@ def sum_dbias(
     group = Group(first_dims, None, members, common_rows, columns, capacity.to(tl.int64))
     share = tl.cdiv(members, tl.num_programs(1))
     first = tl.minimum(tl.program_id(1) * share, members)
-    rows_before = tl.full([SPEC.lookup], 0, tl.int64)
-    blocks_before = tl.full([SPEC.lookup], 0, tl.int64)
-    for base in range(0, first, SPEC.lookup):
-        index = base + tl.arange(0, SPEC.lookup)
-        heights = tl.where(index < first, lookup.sizes_of(group, index, SPEC)[0], 0)
-        rows_before += heights
-        blocks_before += lookup.steps(heights, 32)
-    end, start = tl.sum(rows_before), tl.sum(blocks_before)
+    end, start = lookup.rows_and_blocks_before(group, first, SPEC)
 
     column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
     for member in range(first, tl.minimum(first + share, members)):

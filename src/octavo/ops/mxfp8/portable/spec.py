@@ -5,15 +5,24 @@ from typing import Any, NamedTuple
 
 
 @dataclass(frozen=True)
-class Spec:
-    """All that a kernel is compiled for."""
+class Walk:
+    """What finding a chunk's member is compiled for."""
 
     rows_vary: bool
     columns_vary: bool
     cumulative: bool
+    swizzle: bool
+    chunk_rows: int
+    chunk_columns: int
+    lookup: int  # members whose sizes are scanned at once
+
+
+@dataclass(frozen=True)
+class Spec(Walk):
+    """All that the quantizer is compiled for."""
+
     rowwise: bool
     columnwise: bool
-    swizzle: bool
     dbias: bool
     activation: str | None
     gradient: bool
@@ -23,11 +32,8 @@ class Spec:
     # NVIDIA's maximum skips every NaN and its products return the positive one. Other devices need help.
     tidy_nans: bool
     aligned: bool  # whether the host sees nothing against vector accesses
-    chunk_rows: int
-    chunk_columns: int
     strip: int  # columns per warp
     vector: int  # adjacent elements per thread
-    lookup: int  # members whose sizes are scanned at once
     stages: int
     descriptors: bool
 

@@ -68,20 +68,21 @@ def quantize_tile(
         magnitudes = tl.where(values == values, magnitudes, 0.0)
     if SPEC.rowwise:
         amax = tl.max(magnitudes.reshape(LANE_ROWS, BLOCKS, STRIPS, STEPS, STRIP // 32, 32), 5)
-        row_scale, factor = _scale(amax, SPEC)
-        scaled = values.reshape(amax.shape + (32,)) * tl.expand_dims(factor, 5)
-        _store_data(tensors.rowwise_data + at, scaled.reshape(values.shape), inside, SPEC)
+        row_scale = _exponent(amax, SPEC)
+        data = _encode(values.reshape(amax.shape + (32,)), tl.expand_dims(row_scale, 5), tensors.rowwise_data, SPEC)
+        tl.store(tensors.rowwise_data + at, data.reshape(values.shape), inside)
     if SPEC.columnwise:
-        column_scale, factor = _scale(tl.max(tl.max(magnitudes, 3), 0), SPEC)
-        _store_data(tensors.columnwise_data + at, values * factor[None][:, :, :, None], inside, SPEC)
+        column_scale = _exponent(tl.max(tl.max(magnitudes, 3), 0), SPEC)
+        data = _encode(values, column_scale[None][:, :, :, None], tensors.columnwise_data, SPEC)
+        tl.store(tensors.columnwise_data + at, data, inside)
 
     # Scales go last, as their change of layout makes the warps wait for one another.
     height, width = stored_rows(rows, SPEC), steps(columns, 128) * 128
     if SPEC.rowwise:
-        scale = row_scale.permute(1, 3, 0, 2, 4).reshape(ROWS, COLUMNS // 32)
+        scale = row_scale.to(tl.uint8).permute(1, 3, 0, 2, 4).reshape(ROWS, COLUMNS // 32)
         _store_row_scales(tensors.rowwise_scale + offsets.rowwise_scale, scale, top, left, height, width, SPEC)
     if SPEC.columnwise:
-        scale = column_scale.reshape(BLOCKS, COLUMNS)
+        scale = column_scale.to(tl.uint8).reshape(BLOCKS, COLUMNS)
         _store_column_scales(tensors.columnwise_scale + offsets.columnwise_scale, scale, top, left, height, width, SPEC)
 
 
@@ -117,22 +118,31 @@ def _swiglu(tensors, start, row, column, columns, inside, SPEC: tl.constexpr):
 
 
 @triton.jit
-def _scale(amax, SPEC: tl.constexpr):
-    """The scale byte, and the factor `2 ** (127 - byte)`. The amax of a block of NaNs may be NaN, and gives byte 0."""
+def _exponent(amax, SPEC: tl.constexpr):
+    """The scale byte. The amax of a block of NaNs may be NaN, and gives 0."""
     ratio = amax * SPEC.inverse_max
     byte = tl.minimum((ratio.to(tl.int32, bitcast=True) + 0x7FFFFF) >> 23, 254)
-    byte = tl.where(ratio > tl.full((), 1 << 22, tl.int32).to(tl.float32, bitcast=True), byte, 0)  # 2 ** -127
-    factor = tl.maximum((254 - byte) << 23, 1 << 22).to(tl.float32, bitcast=True)
-    return byte.to(tl.uint8), factor
+    return tl.where(ratio > _power_of_two(tl.full((), 0, tl.int32)), byte, 0)
 
 
 @triton.jit
-def _store_data(target, scaled, inside, SPEC: tl.constexpr):
-    data = scaled.to(target.dtype.element_ty)
-    if SPEC.tidy_nans:
-        bits = tl.where(scaled == scaled, data.to(tl.uint8, bitcast=True), 0x7F)
-        data = bits.to(tl.uint8).to(data.dtype, bitcast=True)
-    tl.store(target, data, inside)
+def _power_of_two(byte):
+    """`2 ** (byte - 127)`, a subnormal number for byte 0."""
+    return tl.maximum(byte << 23, 1 << 22).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _encode(values, byte, target, SPEC: tl.constexpr):
+    """FP8 data. A BF16 `target` gets what E4M3 data and scale mean together, for GPUs that cannot multiply them."""
+    scaled = values * _power_of_two(254 - byte)
+    if target.dtype.element_ty == tl.bfloat16:
+        data = (scaled.to(tl.float8e4nv).to(tl.float32) * _power_of_two(byte)).to(tl.bfloat16)
+    else:
+        data = scaled.to(target.dtype.element_ty)
+        if SPEC.tidy_nans:
+            bits = tl.where(scaled == scaled, data.to(tl.uint8, bitcast=True), 0x7F)
+            data = bits.to(tl.uint8).to(data.dtype, bitcast=True)
+    return data
 
 
 @triton.jit
