@@ -149,10 +149,11 @@ def _measure_product(experts: int, rows: int, n: int, k: int, device: torch.devi
         relative_error(w_grad[-1], _rounded(grad[last], True).T @ _rounded(x[last], True)),
     ]
     errors = [require_correct("mxfp8_grouped_mm", error, 0.006) for error in errors]
-    for label, products, ours, theirs in [
+    cases: list[tuple[str, int, Call, Call]] = [
         ("forward", 1, partial(mxfp8_grouped_mm, x, w, offs), torch_forward),
         ("forward and backward", 3, step, torch_step),
-    ]:
+    ]
+    for label, products, ours, theirs in cases:
         times = time_in_turns({"octavo": [ours], TORCH: [theirs]}, device)
         case, operations = f"product, {experts} x ~{rows} x {n} x {k}, {label}", 2 * products * sum(counts) * n * k
         for contender, seconds in times.items():

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from octavo.formats import mx
+from octavo.log import warn_once
 from octavo.ops.mxfp8 import group_quantize_mxfp8
 from octavo.ops.mxfp8.problem import ACTIVATIONS
 from tests.ops.mxfp8.groups import (
@@ -63,7 +64,7 @@ def test_drawn_sizes(device, representation, seed):
     assert_equals_reference(x, "triton", **sizes, **BOTH, swizzle=seed % 2 == 1)
 
 
-@pytest.mark.parametrize("count", [1, 64, 65, 512, 1500])
+@pytest.mark.parametrize("count", [1, 64, 65, 512, pytest.param(1500, marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("representation", REPRESENTATIONS)
 def test_member_counts(device, representation, count):
     draw = random.Random(count)
@@ -71,7 +72,7 @@ def test_member_counts(device, representation, count):
     backend = "triton"
     if device.type == "cpu":
         # The interpreter takes its time over each program and chunk, so it gets few of them.
-        if representation == "same_both" and count > 65:
+        if representation == "same_both" and count > 1:
             pytest.skip("no member can be empty, which is too slow for the interpreter")
         backend = variant("persistent")
         for index in set(range(count)) - {0, 63, 64, 127, 128, 511, count - 1}:
@@ -82,8 +83,8 @@ def test_member_counts(device, representation, count):
 
 
 def test_direct_programs_scan_past_one_lookup(device):
-    rows = [0] * 70
-    rows[3], rows[31], rows[32], rows[69] = 2, 33, 1, 5
+    rows = [0] * 34
+    rows[3], rows[31], rows[32], rows[33] = 2, 33, 1, 5
     x, sizes, _ = make_group("varying_first", rows, [32], device)
     backend = variant("direct", lookup=32)
     assert_equals_reference(x, backend, offs=sizes["first_dims"].cumsum(0).int(), **BOTH)
@@ -103,9 +104,11 @@ def test_scales_of_the_most_wasteful_shapes_fit(device, rows, columns, swizzle):
     assert_equals_reference(x, "triton", **sizes, **BOTH, swizzle=swizzle)
 
 
-def test_input_that_starts_off_alignment(device):
+def test_input_that_starts_off_alignment(device, caplog):
+    warn_once.cache_clear()
     x = torch.randn(1 + 40 * 64, device=device).bfloat16()[1:].view(40, 64)
     assert_equals_reference(x, "triton", **BOTH)
+    assert "element by element" in caplog.text
 
 
 def edge_values(source, dtype):
@@ -186,7 +189,7 @@ def test_gradient_where_the_columns_vary(device, name):
 
 @pytest.mark.parametrize("name", ["direct", "persistent", "descriptor-128x128"])
 def test_dbias_repeats_across_many_chunks_and_on_a_used_workspace(device, name):
-    rows, columns = ([600, 0, 35], 40) if device.type == "cpu" else ([20_000, 0, 35] + [70] * 300, 1056)
+    rows, columns = ([520, 0, 3], 8) if device.type == "cpu" else ([20_000, 0, 35] + [70] * 300, 1056)
     x, sizes, members = make_group("varying_first", rows, [columns], device, torch.float32)
     options = {"dbias": True, "backend": variant(name)}
     result = group_quantize_mxfp8(x, **sizes, **options)

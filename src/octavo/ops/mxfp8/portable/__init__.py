@@ -7,6 +7,7 @@ import torch
 import triton
 
 from octavo.formats import mx
+from octavo.log import warn_once
 from octavo.ops import hardware
 from octavo.ops.backends import Backend
 from octavo.ops.device_code import launch
@@ -99,11 +100,6 @@ def _choose_tile(problem: Problem, out: MXFP8Group, backend: Backend) -> Tile:
 
 def _specify(problem: Problem, out: MXFP8Group, tile: Tile) -> Spec:
     layout = problem.layout
-    inputs = [tensor for tensor in (problem.x, problem.grad) if tensor is not None]
-    aligned = all(
-        tensor.data_ptr() % 16 == 0 and (layout.columns_vary or tensor.shape[1] % tile["vector"] == 0)
-        for tensor in inputs
-    ) and (layout.columns_vary or layout.shape[1] % tile["vector"] == 0)
     gate_linear, gate_cubic = SIGMOID_GATES.get(problem.activation or "", (0.0, 0.0))
     return Spec(
         rows_vary=layout.rows_vary,
@@ -119,7 +115,7 @@ def _specify(problem: Problem, out: MXFP8Group, tile: Tile) -> Spec:
         gate_cubic=gate_cubic,
         inverse_max=1 / torch.finfo(problem.dtype).max,
         tidy_nans=not hardware.describe(problem.x.device).architecture.startswith("sm_"),
-        aligned=aligned,
+        aligned=_may_be_aligned(problem, tile["vector"]),
         chunk_rows=tile["rows"],
         chunk_columns=tile["columns"],
         strip=tile["strip"],
@@ -128,6 +124,19 @@ def _specify(problem: Problem, out: MXFP8Group, tile: Tile) -> Spec:
         stages=tile["stages"] if tile["schedule"] == "persistent" else 1,
         descriptors=tile["load"] == "descriptor",
     )
+
+
+def _may_be_aligned(problem: Problem, vector: int) -> bool:
+    """Where the columns vary, the kernel has the last word on each member."""
+    inputs = [tensor for tensor in (problem.x, problem.grad) if tensor is not None]
+    widths = [] if problem.layout.columns_vary else [problem.layout.shape[1], *(tensor.shape[1] for tensor in inputs)]
+    if all(tensor.data_ptr() % 16 == 0 for tensor in inputs) and all(width % vector == 0 for width in widths):
+        return True
+    warn_once(
+        "group_quantize_mxfp8 loads element by element, which is slower: "
+        f"vector loads need inputs aligned to 16 bytes, with a multiple of {vector} columns"
+    )
+    return False
 
 
 def _expected_chunks(layout: Layout, spec: Spec) -> int:
