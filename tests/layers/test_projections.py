@@ -67,8 +67,11 @@ def test_other_layers_take_four_products_at_any_size(tmp_path, products, quantiz
 @pytest.mark.parametrize("quantization", ["fp8", "int8"])
 @pytest.mark.parametrize("preshuffle", [True, False])
 def test_per_row_products_are_preshuffled_and_their_inputs_come_padded(folder, products, quantization, preshuffle):
-    logits_of(load(folder, quantization=quantization, preshuffle=preshuffle), random_tokens(3))
-    assert {weight.shuffled for _, weight in products} == {preshuffle}
+    for backend in Backend(), Backend("reference"):
+        products.clear()
+        logits_of(load(folder, quantization=quantization, preshuffle=preshuffle, backend=backend), random_tokens(3))
+        assert {weight.shuffled for _, weight in products} == {preshuffle}
+    # The CPU kernels alone take plain inputs.
     assert all(x.plain is None and x.quantized.values.shape[1] == weight.values.shape[1] for x, weight in products)
 
 

@@ -5,6 +5,7 @@ import torch
 
 from octavo.formats import FP8, Scheme
 from octavo.models import ModelOptions, loading
+from octavo.ops.backends import Backend
 from tests.support.models import Oracle, edit_config, edit_tensors, mean_kl, random_tokens, save_random_model
 from tests.support.stepping import Stepper, load, logits_of
 
@@ -49,7 +50,7 @@ def schemes(linear):
 def test_block_fp8_checkpoints_run_as_stored(tmp_path, monkeypatch, unquantized, gdn, attention):
     stored, real = save_block_fp8(tmp_path, unquantized)
     monkeypatch.setattr("octavo.checkpoint.weights.SEGMENT_ELEMENTS", 1)
-    model = load(stored, dtype=torch.float32)
+    model = load(stored, dtype=torch.float32, backend=Backend("reference"))
     assert schemes(model.layers[0].mixer.projections) == gdn
     assert schemes(model.layers[2].mixer.qkv) == attention
     exact = Oracle(real).logits(TOKENS * 2)
@@ -70,6 +71,12 @@ def test_block_fp8_checkpoints_run_as_stored(tmp_path, monkeypatch, unquantized,
     torch.testing.assert_close(logits_of(model, TOKENS * 2, chunk=70), exact, atol=1e-4, rtol=0)
 
 
+def test_the_cpu_kernels_compute_a_block_fp8_checkpoint_exactly(tmp_path):
+    stored, real = save_block_fp8(tmp_path, ["_z", "k_proj", "up_proj"])
+    logits = logits_of(load(stored, dtype=torch.float32, backend=Backend("cpu")), TOKENS, decoded=3)
+    torch.testing.assert_close(logits, Oracle(real).logits(TOKENS), atol=1e-3, rtol=0)
+
+
 def test_a_quantized_checkpoint_is_never_quantized_again(tmp_path):
     stored, _ = save_block_fp8(tmp_path, ["in_proj_b", "in_proj_a"])
     assert logits_of(load(stored, quantization="fp8"), TOKENS).equal(logits_of(load(stored), TOKENS))
@@ -79,10 +86,11 @@ def test_a_quantized_checkpoint_is_never_quantized_again(tmp_path):
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_5"])
 @pytest.mark.parametrize(("scheme", "limit"), [(Scheme.FP8, 0.1), (Scheme.FP8_BLOCK, 0.1), (Scheme.INT8, 0.02)])
-def test_quantizing_while_loading(tmp_path, family, scheme, limit):
+@pytest.mark.parametrize("backend", ["reference", "auto"])
+def test_quantizing_while_loading(tmp_path, backend, family, scheme, limit):
     """Random weights amplify rounding: a wrong scale or a shifted part gives a KL above 1."""
     folder = save_random_model(tmp_path, family)
-    model = load(folder, dtype=torch.float32, quantization=scheme.value)
+    model = load(folder, dtype=torch.float32, quantization=scheme.value, backend=Backend(backend))
     assert 0 < mean_kl(Oracle(folder).logits(TOKENS), logits_of(model, TOKENS, decoded=2)) < limit
     assert schemes(model.layers[-1].mixer.qkv) == schemes(model.layers[0].mlp.gate_up) == [scheme]
     assert model.vocabulary.head.scheme is None

@@ -23,6 +23,7 @@ class Vocabulary:
 
     def __init__(self, weights: Weights, embedding: str, config: Config, backend: Backend) -> None:
         self.size, self.tied, self.backend = config.vocab_size, config.tie_word_embeddings, backend
+        self.dtype = weights.dtype
         shape = config.vocab_size, config.hidden_size
         self.table_source = weights.matrix(embedding, *shape, schemes=())
         stored = not self.tied or weights.has("lm_head.weight")
@@ -33,10 +34,12 @@ class Vocabulary:
         if self.head_source and not (self.tied and self._is_copy(self.head_source)):
             head = _read(self.head_source)
         self.head = arrange_weight(head, backend=self.backend)
-        self.nbytes = self.table.nbytes + (0 if head is self.table else self.head.nbytes)
+        if head is self.table:
+            self.table = self.head.values  # on a CPU, it may have been narrowed without loss
+        self.nbytes = self.table.nbytes + (0 if self.head.values is self.table else self.head.nbytes)
 
     def embed(self, token_ids: Tensor) -> Tensor:
-        return torch.embedding(self.table, token_ids)
+        return torch.embedding(self.table, token_ids).to(self.dtype)
 
     def logits(self, normed: Tensor) -> Tensor:
         """FP32 `[rows, vocabulary]`."""

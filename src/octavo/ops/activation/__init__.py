@@ -6,6 +6,7 @@ from octavo.formats.activation import PLAIN, Activation, InputFormat
 from octavo.ops.activation import reference
 from octavo.ops.backends import Backend
 from octavo.ops.checks import FLOATS, check_tensor, with_dense_rows
+from octavo.ops.cpu import refusal as cpu_refusal
 
 
 def silu_and_mul(gate: Tensor, up: Tensor, *, emit: InputFormat = PLAIN, backend: Backend | str = "auto") -> Activation:
@@ -25,8 +26,13 @@ def sigmoid_and_mul(
 
 
 def _gated(gate: Tensor, x: Tensor, silu: bool, emit: InputFormat, backend: Backend) -> Activation:
-    if backend.choose("gated activation", x.device) == "reference":
+    choice = backend.choose("gated activation", x.device, cpu=None if emit.scheme else cpu_refusal)
+    if choice == "reference":
         return reference.gated(gate, x, silu, emit)
+    if choice == "cpu":
+        from octavo.ops.activation import cpu
+
+        return Activation(cpu.gated(with_dense_rows(gate), with_dense_rows(x), silu))
     from octavo.ops.activation import portable
 
     return portable.gated(with_dense_rows(gate), with_dense_rows(x), silu, emit, backend)

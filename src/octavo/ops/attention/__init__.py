@@ -11,6 +11,7 @@ from octavo.ops.attention import reference
 from octavo.ops.attention.problem import NO_WINDOW, Problem
 from octavo.ops.backends import Backend
 from octavo.ops.checks import FLOATS, INDICES, check_scalar, check_tensor, with_dense_rows
+from octavo.ops.cpu import refusal as cpu_refusal
 from octavo.ops.kv_cache import check_cache
 
 MAX_HEAD_DIM = 256
@@ -60,7 +61,12 @@ def unified_attention(
     if len(q) == 0 or len(seqused_k) == 0:
         return out
     backend = Backend.of(backend)
-    choice = backend.choose("unified_attention", q.device, hopper=lambda: _hopper_refusal(problem, backend))
+    choice = backend.choose(
+        "unified_attention",
+        q.device,
+        hopper=lambda: _hopper_refusal(problem, backend),
+        cpu=lambda: cpu_refusal() or _cpu_refusal(problem),
+    )
     if choice == "reference":
         reference.attend(problem)
         return out
@@ -69,6 +75,10 @@ def unified_attention(
         from octavo.ops.attention import hopper
 
         hopper.attend(problem, backend)
+    elif choice == "cpu":
+        from octavo.ops.attention import cpu
+
+        cpu.attend(problem)
     else:
         from octavo.ops.attention import portable
 
@@ -80,6 +90,12 @@ def _hopper_refusal(problem: Problem, backend: Backend) -> str | None:
     from octavo.ops.attention import hopper
 
     return hopper.refusal(problem, backend)
+
+
+def _cpu_refusal(problem: Problem) -> str | None:
+    from octavo.ops.attention import cpu
+
+    return cpu.refusal(problem)
 
 
 def _window(window_size: Sequence[int]) -> int:

@@ -9,6 +9,7 @@ from octavo.ops.backends import Backend
 from octavo.ops.checks import FLOATS, check_tensor, with_dense_rows
 from octavo.ops.conv import causal_conv_silu, check_window_arguments
 from octavo.ops.conv.reference import convolve_rows
+from octavo.ops.cpu import refusal as cpu_refusal
 from octavo.ops.gdn import reference, run_chunked
 from octavo.ops.gdn.problem import Gates, Problem, States, check_heads
 
@@ -75,9 +76,13 @@ def gdn_mix(
             qkv, weights.conv, slots.windows, starts, positions, slots.read, slots.write, backend=backend
         )
         run_chunked(_problem(out, mixed, gates, weights, slots, starts.contiguous()), backend)
-    elif backend.choose("gdn_mix", qkv.device) == "reference":
+    elif (choice := backend.choose("gdn_mix", qkv.device, cpu=cpu_refusal)) == "reference":
         mixed = convolve_rows(qkv[:, None], weights.conv, slots.windows, positions, slots.read, slots.write)
         reference.step(_problem(out, mixed[:, 0], gates, weights, slots, None))
+    elif choice == "cpu":
+        from octavo.ops.gdn import cpu
+
+        cpu.convolve_and_step(out, with_dense_rows(qkv), gates, weights, slots, positions.contiguous())
     else:
         from octavo.ops.gdn.portable.recurrent import convolve_and_step
 

@@ -9,6 +9,8 @@ from torch.nn.functional import pad
 from octavo.formats import BLOCK, QuantizedTensor, Scheme
 from octavo.formats.activation import COLUMN_MULTIPLE, PLAIN, Activation, InputFormat
 from octavo.ops.backends import Backend
+from octavo.ops.checks import with_dense_rows
+from octavo.ops.cpu import refusal as cpu_refusal
 from octavo.ops.gemm import multiply
 from octavo.ops.gemm.product import Product
 from octavo.ops.gemm.shuffle import ROWS, pad_matrix, shuffle_weight
@@ -24,6 +26,7 @@ class ArrangedWeight:
     scheme: Scheme | None = None
     shuffled: bool = False
     input_format: InputFormat = PLAIN
+    for_cpu_kernel: bool = False  # which takes plain inputs, whatever the scheme
 
     @property
     def nbytes(self) -> int:
@@ -52,7 +55,11 @@ def row_multiple(scheme: Scheme | None) -> int:
 def arrange_weight(
     weight: Tensor | QuantizedTensor, *, backend: Backend | str = "auto", preshuffle: bool = True
 ) -> ArrangedWeight:
+    stored = weight if isinstance(weight, Tensor) else weight.values
+    for_cpu = stored.is_cpu and Backend.of(backend).choose("gemm", stored.device, cpu=cpu_refusal) == "cpu"
     if isinstance(weight, Tensor):
+        if for_cpu and weight.shape[0] % ROWS == weight.shape[1] % ROWS == 0:
+            return ArrangedWeight(_narrowest(weight.contiguous()), for_cpu_kernel=True)
         return ArrangedWeight(weight)
     n, k = weight.values.shape
     values, scale = pad_matrix(weight.values, n + -n % ROWS, k + -k % COLUMN_MULTIPLE), weight.scale
@@ -60,7 +67,17 @@ def arrange_weight(
     if weight.scheme is not Scheme.FP8_BLOCK:
         scale = pad(scale, (0, 0, 0, -n % ROWS), value=1.0)
     values = shuffle_weight(values) if shuffled else values.contiguous()
-    return ArrangedWeight(values, scale.contiguous(), weight.scheme, shuffled, InputFormat(False, weight.scheme))
+    input_format = PLAIN if for_cpu else InputFormat(False, weight.scheme)
+    return ArrangedWeight(values, scale.contiguous(), weight.scheme, shuffled, input_format, for_cpu)
+
+
+def _narrowest(weight: Tensor) -> Tensor:
+    """In 16 bits if that loses nothing, as with a 16-bit checkpoint run in FP32. Decoding then reads half as much."""
+    if weight.dtype == torch.float32:
+        for dtype in torch.bfloat16, torch.float16:
+            if all(rows.to(dtype).float().equal(rows) for rows in weight.split(1024)):
+                return weight.to(dtype)
+    return weight
 
 
 def linear(
@@ -72,11 +89,13 @@ def linear(
     backend: Backend | str = "auto",
 ) -> Tensor:
     """`x @ weight.T + bias` in `dtype`, with a column for each row of the weight, padding included."""
+    if bias is not None and len(bias) != len(weight.values):
+        raise ValueError(f"bias must be padded like its weight, to {len(weight.values)} entries, not {len(bias)}")
+    if weight.for_cpu_kernel:
+        return _cpu_product(x.require_plain(), weight, bias, dtype)
     if weight.scale is None:
         return _plain_product(x.require_plain(), weight.values, bias, dtype)
     backend = Backend.of(backend)
-    if bias is not None and len(bias) != len(weight.values):
-        raise ValueError(f"bias must be padded like its weight, to {len(weight.values)} entries, not {len(bias)}")
     quantized = x.quantized
     if quantized is None or quantized.scheme is not weight.scheme:
         quantized = quantize_input(x.require_plain(), weight.input_format, backend=backend).quantized
@@ -84,6 +103,19 @@ def linear(
     blocked = weight.scheme is Scheme.FP8_BLOCK
     operands = quantized.values, weight.values, quantized.scale, weight.scale
     return multiply(Product(*operands, bias, dtype, weight.shuffled, blocked, constant_weights=True), backend)
+
+
+def _cpu_product(x: Tensor, weight: ArrangedWeight, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    from octavo.ops.gemm import cpu
+
+    w = weight.values
+    if x.shape[1] > w.shape[1] or len(w) % ROWS or not x.is_cpu:
+        raise ValueError(f"a CPU weight of shape {list(w.shape)} cannot take {list(x.shape)} on {x.device}")
+    if x.dtype == w.dtype == dtype and cpu.torch_is_faster(len(x), dtype):
+        return _plain_product(x, w, bias, dtype)
+    bias = None if bias is None else bias.contiguous()
+    blocked = weight.scheme is Scheme.FP8_BLOCK
+    return cpu.multiply(with_dense_rows(x), w, weight.scale, bias, dtype, weight.shuffled, blocked)
 
 
 def _plain_product(x: Tensor, w: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:

@@ -6,6 +6,7 @@ from torch import Tensor
 from octavo.formats.activation import PLAIN, Activation, InputFormat
 from octavo.ops.backends import Backend
 from octavo.ops.checks import FLOATS, check_tensor, with_dense_rows
+from octavo.ops.cpu import refusal as cpu_refusal
 from octavo.ops.norm import reference
 
 
@@ -24,11 +25,17 @@ def rms_norm(
     if residual is not None:
         check_tensor("residual", residual, x.shape, [x.dtype], x.device)
     backend = Backend.of(backend)
-    if backend.choose("rms_norm", x.device) == "reference":
+    choice = backend.choose("rms_norm", x.device, cpu=None if emit.scheme else cpu_refusal)
+    if choice == "reference":
         return reference.rms_norm(x, gain, eps, residual, emit)
+    residual = None if residual is None else with_dense_rows(residual)
+    if choice == "cpu":
+        from octavo.ops.norm import cpu
+
+        normed, stream = cpu.rms_norm(with_dense_rows(x), gain.contiguous(), eps, residual)
+        return Activation(normed), stream
     from octavo.ops.norm import portable
 
-    residual = None if residual is None else with_dense_rows(residual)
     return portable.rms_norm(with_dense_rows(x), gain.contiguous(), eps, residual, emit, backend)
 
 
@@ -41,8 +48,13 @@ def gated_rms_norm(
     check_tensor("gate", gate, (tokens, heads * head_dim), [x.dtype], x.device)
     check_tensor("gain", gain, (head_dim,), [torch.float32], x.device)
     backend = Backend.of(backend)
-    if backend.choose("gated_rms_norm", x.device) == "reference":
+    choice = backend.choose("gated_rms_norm", x.device, cpu=None if emit.scheme else cpu_refusal)
+    if choice == "reference":
         return reference.gated_rms_norm(x, gate, gain, eps, emit)
+    if choice == "cpu":
+        from octavo.ops.norm import cpu
+
+        return Activation(cpu.gated_rms_norm(with_dense_rows(x), with_dense_rows(gate), gain.contiguous(), eps))
     from octavo.ops.norm import portable
 
     return portable.gated_rms_norm(

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from octavo.ops.backends import Backend
 from octavo.ops.checks import INDICES, check_tensor, with_dense_rows
+from octavo.ops.cpu import refusal as cpu_refusal
 from octavo.ops.kv_cache import check_write
 from octavo.ops.rope import reference
 from octavo.ops.rope.reference import QueryQuantization
@@ -50,9 +51,20 @@ def rope_and_cache(
     backend = Backend.of(backend)
     rotation = reference.Rotation(positions.contiguous(), cos_sin.contiguous(), q_gain, k_gain, eps)
     target = reference.CacheTarget(k_cache, v_cache, locations.contiguous(), k_scale, v_scale)
-    if backend.choose("rope_and_cache", q.device) == "reference":
+    choice = backend.choose("rope_and_cache", q.device, cpu=lambda: cpu_refusal() or _cpu_refusal(q))
+    if choice == "reference":
         return reference.rope_and_cache(q, k, v, rotation, target, query_quantization)
+    q, k, v = map(with_dense_rows, (q, k, v))
+    if choice == "cpu":
+        from octavo.ops.rope import cpu
+
+        return cpu.rope_and_cache(q, k, v, rotation, target, query_quantization)
     from octavo.ops.rope import portable
 
-    q, k, v = map(with_dense_rows, (q, k, v))
     return portable.rope_and_cache(q, k, v, rotation, target, query_quantization, backend)
+
+
+def _cpu_refusal(q: Tensor) -> str | None:
+    from octavo.ops.rope import cpu
+
+    return cpu.refusal(q)

@@ -1,0 +1,183 @@
+"""The inner loops of products and attention, in LLVM's portable vectors. Strides and steps count bytes.
+
+Floats meet FP32 inputs. INT8 meets INT16 inputs, since one instruction multiplies and adds pairs of those.
+Weights are read in runs of 16, which is what both the plain and the shuffled layout keep together.
+"""
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from octavo.ops.cpu.elements import INT8, INT16, SIZES, f32, i8, i16, i32, i64, pointer, stored_type, widen
+
+RUN = 16
+# With 16 columns, as many sums as AVX2's registers hold.
+TILE_TOKENS = 6
+_FUSED = ("contract",)
+
+
+@intrinsic(prefer_literal=True)
+def add_dots(typing, kind, tokens, sums, factor, x, x_stride, w, w_stride, w_step, runs, ahead):
+    """Adds `factor` times 8 dot products to `sums`: of `tokens` rows of `x`, each with `8 // tokens` rows of `w`.
+
+    Meanwhile it prefetches as many bytes as it reads of `w`, from `ahead`, which may be any address.
+    """
+    code, count = kind.literal_value, tokens.literal_value
+    rows, integer = 8 // count, code == INT8
+
+    def emit(context, builder, signature, args):
+        sums, factor, x, x_stride, w, w_stride, w_step, runs, ahead = args[2:]
+        totals = [cgutils.alloca_once_value(builder, ir.VectorType(i32 if integer else f32, 8)(None)) for _ in range(8)]
+        with cgutils.for_range(builder, runs) as loop:
+            read = rows * RUN * SIZES[code]
+            for line in range(0, read, 64):
+                _prefetch(builder, _at(builder, ahead, (loop.index, read), (line, 1)))
+            for row in range(rows):
+                weights = _run(builder, code, _at(builder, w, (row, w_stride), (loop.index, w_step)))
+                for token in range(count):
+                    address = _at(builder, x, (token, x_stride), (loop.index, RUN * (2 if integer else 4)))
+                    inputs = _load(builder, address, i16 if integer else f32, RUN)
+                    total = totals[token * rows + row]
+                    if integer:
+                        _add_products(builder, total, inputs, weights)
+                    else:
+                        for pair in zip(_halves(builder, inputs), _halves(builder, weights), strict=True):
+                            _add_products(builder, total, *pair)
+        # Lanes meet as floats, since their total could overflow 32 bits.
+        vectors = [_as_floats(builder, builder.load(total)) for total in totals]
+        for lanes in (
+            ([0, 2, 8, 10, 4, 6, 12, 14], 1),
+            ([0, 2, 8, 10, 4, 6, 12, 14], 1),
+            ([0, 1, 2, 3, 8, 9, 10, 11], 4),
+        ):
+            picks = lanes[0], [lane + lanes[1] for lane in lanes[0]]
+            pairs = zip(vectors[::2], vectors[1::2], strict=True)
+            vectors = [builder.fadd(*(_pick(builder, a, pick, b) for pick in picks)) for a, b in pairs]
+        _add_to(builder, sums, builder.fmul(vectors[0], _splat(builder, factor, 8)))
+
+    return types.void(kind, tokens, types.int64, types.float32, *[types.int64] * 7), emit
+
+
+@intrinsic(prefer_literal=True)
+def transpose_runs(typing, kind, panel, factor, w, w_stride):
+    """Widens a run from each of 8 rows of `w` into 8 columns of `panel`, whose lines have 16 columns of 4 bytes.
+
+    Floats are multiplied by `factor` and fill 16 lines. INT8 fills 8 lines with pairs of INT16.
+    """
+    code = kind.literal_value
+
+    def emit(context, builder, signature, args):
+        panel, factor, w, w_stride = args[1:]
+        runs = [_run(builder, code, _at(builder, w, (row, w_stride))) for row in range(8)]
+        if code == INT8:
+            squares = [[builder.bitcast(run, ir.VectorType(f32, 8)) for run in runs]]
+        else:
+            scaled = [_halves(builder, builder.fmul(run, _splat(builder, factor, RUN))) for run in runs]
+            squares = zip(*scaled, strict=True)
+        lines = [line for square in squares for line in _transpose(builder, square)]
+        for index, line in enumerate(lines):
+            builder.store(line, pointer(builder, _at(builder, panel, (index, 64)), line.type), align=1)
+
+    return types.void(kind, types.int64, types.float32, types.int64, types.int64), emit
+
+
+@intrinsic(prefer_literal=True)
+def add_tile(typing, kind, height, out, out_stride, tokens, x, x_stride, panel, panel_stride, lines):
+    """Adds `x[:tokens, :lines] @ panel[:lines, :16]` to the FP32 `out`, for at most `height` tokens.
+
+    An element of an INT16 panel, and then of `x`, is a pair.
+    """
+    code, count = kind.literal_value, height.literal_value
+    integer = code == INT16
+
+    def emit(context, builder, signature, args):
+        out, out_stride, tokens, x, x_stride, panel, panel_stride, lines = args[2:]
+        zero = ir.VectorType(i32 if integer else f32, 8)(None)
+        totals = [[cgutils.alloca_once_value(builder, zero) for _ in range(2)] for _ in range(count)]
+        present = [builder.icmp_signed("<", i64(token), tokens) for token in range(count)]
+        rows = [builder.select(present[token], _at(builder, x, (token, x_stride)), x) for token in range(count)]
+        with cgutils.for_range(builder, lines) as loop:
+            address = _at(builder, panel, (loop.index, panel_stride))
+            line = _load(builder, address, i16, 2 * RUN) if integer else _run(builder, code, address)
+            for row, pair in zip(rows, totals, strict=True):
+                element = builder.load(pointer(builder, _at(builder, row, (loop.index, 4)), i32 if integer else f32))
+                for total, half in zip(pair, _halves(builder, line), strict=True):
+                    _add_products(builder, total, builder.bitcast(_splat(builder, element, 8), half.type), half)
+        for token, pair in enumerate(totals):
+            with builder.if_then(present[token]):
+                for half, total in enumerate(pair):
+                    address = _at(builder, out, (token, out_stride), (half, 32))
+                    _add_to(builder, address, _as_floats(builder, builder.load(total)))
+
+    return types.void(kind, height, *[types.int64] * 8), emit
+
+
+def _at(builder, address, *terms):
+    for term in terms:
+        address = builder.add(address, builder.mul(*(i64(part) if isinstance(part, int) else part for part in term)))
+    return address
+
+
+def _load(builder, address, element, lanes):
+    return builder.load(pointer(builder, address, ir.VectorType(element, lanes)), align=1)
+
+
+def _run(builder, kind, address):
+    stored = _load(builder, address, stored_type(kind), RUN)
+    return builder.sext(stored, ir.VectorType(i16, RUN)) if kind == INT8 else widen(builder, kind, stored)
+
+
+def _pick(builder, vector, lanes, second=None):
+    return builder.shuffle_vector(vector, second or vector, ir.VectorType(i32, len(lanes))(list(lanes)))
+
+
+def _halves(builder, vector):
+    half = vector.type.count // 2
+    return _pick(builder, vector, range(half)), _pick(builder, vector, range(half, 2 * half))
+
+
+def _splat(builder, value, lanes):
+    return _pick(builder, builder.insert_element(ir.VectorType(value.type, 1)(None), value, i32(0)), [0] * lanes)
+
+
+def _as_floats(builder, vector):
+    return vector if vector.type.element == f32 else builder.sitofp(vector, ir.VectorType(f32, vector.type.count))
+
+
+def _add_to(builder, address, vector):
+    target = pointer(builder, address, vector.type)
+    builder.store(builder.fadd(builder.load(target, align=1), vector), target, align=1)
+
+
+def _add_products(builder, total, a, b):
+    if a.type.element == f32:
+        builder.store(builder.fadd(builder.load(total), builder.fmul(a, b, flags=_FUSED), flags=_FUSED), total)
+        return
+    if builder.module.triple.startswith("x86"):
+        # LLVM finds this instruction in the general form below, but not once an operand is a broadcast.
+        pairs = _call(builder, "llvm.x86.avx2.pmadd.wd", ir.VectorType(i32, 8), a, b)
+    else:
+        products = builder.mul(*(builder.sext(operand, ir.VectorType(i32, RUN)) for operand in (a, b)))
+        pairs = builder.add(*(_pick(builder, products, range(first, RUN, 2)) for first in (0, 1)))
+    builder.store(builder.add(builder.load(total), pairs), total)
+
+
+def _transpose(builder, rows):
+    """Of 8 vectors of 8: each round swaps one bit of the row's index with that bit of the lane's."""
+    rows = list(rows)
+    for bit in 1, 2, 4:
+        low = [8 + lane - bit if lane & bit else lane for lane in range(8)]
+        for row in (row for row in range(8) if not row & bit):
+            a, b = rows[row], rows[row + bit]
+            rows[row], rows[row + bit] = _pick(builder, a, low, b), _pick(builder, a, [lane + bit for lane in low], b)
+    return rows
+
+
+def _prefetch(builder, address):
+    _call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer(builder, address, i8), i32(0), i32(3), i32(1))
+
+
+def _call(builder, name, result, *args):
+    signature = ir.FunctionType(result, [arg.type for arg in args])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), args)
