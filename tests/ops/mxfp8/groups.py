@@ -16,7 +16,7 @@ _SMALL = {"rows": 32, "columns": 256, "strip": 64, "vector": 8, "lookup": 128, "
 _LARGE = _SMALL | {"rows": 128, "columns": 128, "warps": 8}
 _WIDE = _SMALL | {"rows": 128, "columns": 256, "warps": 16}
 _DIRECT = {"schedule": "direct", "load": "vector"}
-_PERSISTENT = {"schedule": "persistent", "load": "vector", "stages": 3, "workers": 3}
+_PERSISTENT = {"schedule": "persistent", "load": "vector", "stages": 3, "workers": 3, "run": 0}
 VARIANTS = {
     "direct": _DIRECT | _SMALL,
     "direct-128x128": _DIRECT | _LARGE,

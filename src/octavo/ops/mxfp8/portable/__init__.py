@@ -33,7 +33,10 @@ def group_quantize(problem: Problem, out: MXFP8Group, backend: Backend) -> None:
     chunks = _expected_chunks(layout, spec)
     if tile["schedule"] == "persistent":
         kernel = schedules.quantize_persistent
-        programs = min(chunks, tile["workers"] * hardware.describe(device).multiprocessors)
+        # Workers in several waves even out the multiprocessors' speeds, once each has a run that fills its pipeline.
+        wave = tile["workers"] * hardware.describe(device).multiprocessors
+        waves = max(chunks // (wave * tile["run"]), 1) if tile["run"] else 1
+        programs = min(chunks, waves * wave)
     elif layout.representation == "varying_both":
         # The host can only estimate the chunks. With a worker for each, a worker takes more where that was too low.
         kernel, programs = schedules.quantize_persistent, chunks
@@ -78,6 +81,7 @@ def _choose_tile(problem: Problem, out: MXFP8Group, backend: Backend) -> Tile:
         representation=layout.representation,
         directions=directions,
         swizzle=layout.swizzle,
+        activation=problem.activation is not None,
         inputs=1 + (problem.grad is not None) + (problem.activation == "swiglu"),
         element_bytes=problem.x.element_size(),
         many_members=layout.members > MANY_MEMBERS and layout.representation != "same_both",
