@@ -5,6 +5,8 @@ from octavo.ops.gdn import chunk_gated_delta_rule, fused_recurrent_gated_delta_r
 from octavo.ops.gemm import gemm_a8w8, gemm_a8w8_blockscale, gemm_a8w8_bpreshuffle
 from octavo.ops.gemm.shuffle import shuffle_weight
 from octavo.ops.kv_cache import allocate_kv_cache, write_kv_cache
+from octavo.ops.mxfp8 import group_quantize_mxfp8
+from octavo.ops.mxfp8_mm import mxfp8_grouped_mm
 from octavo.ops.quant import scaled_fp8_quant
 
 __all__ = [
@@ -14,6 +16,8 @@ __all__ = [
     "gemm_a8w8",
     "gemm_a8w8_blockscale",
     "gemm_a8w8_bpreshuffle",
+    "group_quantize_mxfp8",
+    "mxfp8_grouped_mm",
     "scaled_fp8_quant",
     "shuffle_weight",
     "unified_attention",
