@@ -14,8 +14,8 @@ F32, BF16, F16, E4M3, INT8, INT16, INT32, INT64 = range(8)
 _DTYPES = torch.float32, torch.bfloat16, torch.float16, FP8, torch.int8, torch.int16, torch.int32, torch.int64
 KINDS = {dtype: kind for kind, dtype in enumerate(_DTYPES)}
 SIZES = tuple(dtype.itemsize for dtype in _DTYPES)
-# `widen` reads an E4M3 number's bits as an FP16 number, which is this many times smaller.
-E4M3_UNIT = 256.0
+# What `widen`'s results must be multiplied by. It reads E4M3's bits as an FP16 number, which is 256 times smaller.
+UNITS = tuple(np.float32(256 if dtype == FP8 else 1) for dtype in _DTYPES)
 
 i8, i16, i32, i64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 f32 = ir.FloatType()
@@ -30,7 +30,7 @@ def pointer(builder, address, element):
 
 
 def widen(builder, kind, stored):
-    """Emits the conversion of stored floats, one or a vector, to FP32. E4M3 is left `E4M3_UNIT` times too small."""
+    """Emits the conversion of stored floats, one or a vector, to FP32. See `UNITS`."""
     lanes = getattr(stored.type, "count", None)
 
     def like(element):
@@ -83,7 +83,7 @@ def load(typing, kind, address, index):
         if code >= INT8:
             return builder.sext(stored, i64)
         value = widen(builder, code, stored)
-        return builder.fmul(value, f32(E4M3_UNIT)) if code == E4M3 else value
+        return builder.fmul(value, f32(float(UNITS[code]))) if code == E4M3 else value
 
     return (types.int64 if code >= INT8 else types.float32)(kind, types.int64, types.int64), emit
 
@@ -136,6 +136,17 @@ def magnitude_bits(typing, value):
         return builder.and_(builder.bitcast(args[0], i32), i32(0x7FFFFFFF))
 
     return types.int32(types.float32), emit
+
+
+@intrinsic
+def larger(typing, a, b):
+    """A maximum that vectorizes. Beside NaN it may give either argument."""
+
+    def emit(context, builder, signature, args):
+        maximum = cgutils.get_or_insert_function(builder.module, ir.FunctionType(f32, [f32, f32]), "llvm.maxnum.f32")
+        return builder.call(maximum, args, fastmath=("nnan", "nsz"))
+
+    return types.float32(types.float32, types.float32), emit
 
 
 @device_function

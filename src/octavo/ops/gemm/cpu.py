@@ -9,13 +9,12 @@ from torch import Tensor
 from octavo.formats import BLOCK
 from octavo.ops.cpu.compiler import device_function
 from octavo.ops.cpu.elements import (
-    E4M3,
-    E4M3_UNIT,
     F32,
     INT8,
     INT16,
     KINDS,
     SIZES,
+    UNITS,
     as_float,
     load,
     magnitude_bits,
@@ -38,7 +37,7 @@ INT16_MAX = 32767
 
 
 def torch_is_faster(tokens: int, dtype: torch.dtype) -> bool:
-    """For unquantized operands of one dtype. Torch can use a processor's BF16 instructions, and these kernels cannot."""
+    """For unquantized operands of one dtype. Torch can use a processor's BF16 instructions, unlike these kernels."""
     return tokens > STREAMED_TOKENS and dtype == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported()
 
 
@@ -142,10 +141,9 @@ def _paneled(kind: int) -> Kernel:
 
 @device_function
 def _weight_factor(kind, block_scale, row, column, k):
-    unit = np.float32(E4M3_UNIT if kind == E4M3 else 1)
     if not block_scale:
-        return unit
-    return unit * load(F32, block_scale, row // BLOCK * ((k + BLOCK - 1) // BLOCK) + column // BLOCK)
+        return UNITS[kind]
+    return UNITS[kind] * load(F32, block_scale, row // BLOCK * ((k + BLOCK - 1) // BLOCK) + column // BLOCK)
 
 
 @device_function

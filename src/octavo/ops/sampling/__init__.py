@@ -5,6 +5,7 @@ from torch import Tensor
 
 from octavo.ops.backends import Backend
 from octavo.ops.checks import INDICES, check_tensor, with_dense_rows
+from octavo.ops.cpu import refusal as cpu_refusal
 from octavo.ops.sampling import reference
 from octavo.ops.sampling.state import SamplerState
 
@@ -23,8 +24,13 @@ def sample(logits: Tensor, rows: Tensor, state: SamplerState, *, backend: Backen
     check_tensor("logits", logits, ("n", state.marks.shape[1]), (torch.float32,), device)
     check_tensor("rows", rows, (len(logits),), INDICES, device)
     backend = Backend.of(backend)
-    if backend.choose("sample", device) == "reference":
+    choice = backend.choose("sample", device, cpu=cpu_refusal)
+    if choice == "reference":
         return reference.sample(logits, rows, state)
+    if choice == "cpu":
+        from octavo.ops.sampling import cpu
+
+        return cpu.sample(with_dense_rows(logits), rows.contiguous(), state)
     from octavo.ops.sampling import portable
 
     return portable.sample(with_dense_rows(logits), rows.contiguous(), state, backend)
