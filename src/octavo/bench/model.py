@@ -6,13 +6,14 @@ import random
 import statistics
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 
 from octavo.bench import profile as profiling
 from octavo.bench.measurement import Measurement
+from octavo.bench.peers import Peers, require_comparable
 from octavo.bench.timing import copy_bandwidth
 from octavo.engine.config import EngineConfig
 from octavo.engine.requests import Request
@@ -36,8 +37,12 @@ class Cases:
     decode: Sequence[tuple[int, int]]  # batch and context
 
 
-def measure(config: EngineConfig, cases: Cases | None, *, repeats: int, profile: bool) -> Iterator[Measurement]:
+def measure(
+    config: EngineConfig, cases: Cases | None, *, repeats: int, profile: bool, peers: bool = False
+) -> Iterator[Measurement]:
     """`cases=None` chooses some that suit the device and the model's context."""
+    if peers:
+        require_comparable(config)
     began = time.perf_counter()
     loaded = load(config)
     model, device = loaded.model, loaded.model.device
@@ -45,6 +50,8 @@ def measure(config: EngineConfig, cases: Cases | None, *, repeats: int, profile:
     memory = {"weights": model.weight_bytes, **_peak_memory(device)}
 
     bandwidth = copy_bandwidth(device)
+    others = Peers(loaded) if peers else None
+    accuracy = others.accuracy() if others else []
     if device.type == "cuda":  # its buffers must not count against the engine's budget
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats(device)
@@ -53,7 +60,7 @@ def measure(config: EngineConfig, cases: Cases | None, *, repeats: int, profile:
     warming = _now(device) - began
 
     with contextlib.closing(engine.service):
-        bench = _Bench(engine, model, bandwidth, repeats, profile)
+        bench = _Bench(engine, model, bandwidth, repeats, profile, others)
         cases = cases or bench.default_cases()
         bench.require_room(cases)
         for case, seconds in {"loading": loading, "warm-up": warming, "until ready": loading + warming}.items():
@@ -61,6 +68,7 @@ def measure(config: EngineConfig, cases: Cases | None, *, repeats: int, profile:
         for case, nbytes in memory.items():
             yield Measurement("memory", case, "octavo", rate=nbytes / 1e9, unit="GB")
         yield Measurement("memory", "copy bandwidth", "octavo", rate=bandwidth / 1e12, unit="TB/s")
+        yield from accuracy
         compiled = engine.service.stats()["compilations"]
         bench.check_output()
         for length in cases.prefill:
@@ -89,6 +97,7 @@ class _Bench:
     bandwidth: float
     repeats: int
     profile: bool
+    peers: Peers | None
 
     def __post_init__(self) -> None:
         self._random = random.Random(0)
@@ -126,8 +135,9 @@ class _Bench:
         def first_token() -> None:
             list(self.engine.service.run([requests.pop()]))
 
-        seconds = self._median_seconds(f"Prefill of {length}", first_token)
-        yield Measurement("prefill", f"{length} tokens", "octavo", seconds, length / seconds, "tok/s")
+        others = self.peers.prefill(length) if self.peers else {}
+        timings = self._median_seconds(f"Prefill of {length}", {"octavo": first_token, **others})
+        yield from _rates("prefill", f"{length} tokens", length, timings)
         if self.profile:
             yield from profiling.profile(f"profile of prefill, {length} tokens", first_token, 1, self.model.device)
 
@@ -147,13 +157,19 @@ class _Bench:
                 service.step()
         steps(SETTLING_STEPS)
         before = len(subscription.events)
-        seconds = self._median_seconds(f"Decode of {case}", lambda: steps(TIMED_STEPS)) / TIMED_STEPS
+        others = self.peers.decode(batch, context, TIMED_STEPS) if self.peers else {}
+        totals = self._median_seconds(f"Decode of {case}", {"octavo": lambda: steps(TIMED_STEPS), **others})
+        timings = {name: total / TIMED_STEPS for name, total in totals.items()}
+        seconds = timings["octavo"]
         after = len(subscription.events)
         if after - before != batch * TIMED_STEPS * self.repeats:
             raise RuntimeError(f"not every row of {case} decoded in every timed step")
         mean_context = context + (before + after) / 2 / batch
         share = decode_step_bytes(self.model, batch, mean_context) / seconds / self.bandwidth
-        yield Measurement("decode", case, "octavo", seconds, batch / seconds, "tok/s", share, "copy bandwidth")
+        if others:
+            yield from _rates("decode", case, batch, timings)
+        else:
+            yield Measurement("decode", case, "octavo", seconds, batch / seconds, "tok/s", share, "copy bandwidth")
         if self.profile:
             _now(self.model.device)  # the step in flight is no part of the profile
             suite = f"profile of a decode step, {case}"
@@ -171,16 +187,25 @@ class _Bench:
         params = SamplingParams(temperature=0, max_tokens=max_tokens, ignore_eos=True, logprobs=logprobs)
         return self.engine.builder.from_prompt(prompt, params)
 
-    def _median_seconds(self, description: str, work: Callable[[], None]) -> float:
-        """`work` ends when a step's tokens reach the host, so the clock needs no synchronization."""
-        timings = []
+    def _median_seconds(self, description: str, works: Mapping[str, Callable[[], object]]) -> dict[str, float]:
+        """Contenders take turns. Work ends when tokens reach the host, so the clock needs no synchronization."""
+        timings: dict[str, list[float]] = {name: [] for name in works}
         with progress_bar(description) as report:
             for repeat in range(self.repeats):
                 report(repeat, self.repeats)
-                began = time.perf_counter()
-                work()
-                timings.append(time.perf_counter() - began)
-        return statistics.median(timings)
+                for name, work in works.items():
+                    began = time.perf_counter()
+                    work()
+                    timings[name].append(time.perf_counter() - began)
+        return {name: statistics.median(seconds) for name, seconds in timings.items()}
+
+
+def _rates(suite: str, case: str, tokens: int, timings: Mapping[str, float]) -> Iterator[Measurement]:
+    """Ours is compared with the fastest peer, if there is one."""
+    fastest = min(timings.keys() - {"octavo"}, key=timings.__getitem__, default=None)
+    for name, seconds in timings.items():
+        relative = (timings[fastest] / seconds, fastest) if fastest and name == "octavo" else (None, None)
+        yield Measurement(suite, case, name, seconds, tokens / seconds, "tok/s", *relative)
 
 
 def _now(device: torch.device) -> float:

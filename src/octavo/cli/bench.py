@@ -46,6 +46,9 @@ def model(
     ] = None,
     repeats: Annotated[int, typer.Option(help="Timings per case; the median is reported.")] = 3,
     profile: Annotated[bool, typer.Option("--profile", help="Also rank each case's kernels by time.")] = False,
+    peers: Annotated[
+        bool, typer.Option("--peers", help="Also run transformers, in turns with Octavo, and compare the logits.")
+    ] = False,
     json_file: JsonFile = None,
     plot_file: PlotFile = None,
     *,
@@ -62,7 +65,7 @@ def model(
     settings = {**dataclasses.asdict(config), "repeats": repeats}
     report = Report("model", resolve_device(config.device), settings, json_file, plot_file)
     cases = Cases(lengths, batches) if lengths or batches else None
-    report.collect(measure(config, cases, repeats=repeats, profile=profile))
+    report.collect(measure(config, cases, repeats=repeats, profile=profile, peers=peers))
 
 
 def _listed(values: list[str] | None) -> list[str]:
