@@ -19,7 +19,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, silu
 
-from octavo.ops.mxfp8_mm import mxfp8_grouped_mm
+from octavo.ops import mxfp8_grouped_mm
 
 CONTEXT, WIDTH, HIDDEN, EXPERTS, TOP_K = 8, 128, 128, 8, 2
 GroupedProduct = Callable[[Tensor, Tensor, Tensor], Tensor]

@@ -34,6 +34,33 @@ def accumulator_layout(columns, dtype):
 
 
 @gluon.jit
+def by_row(vector, like):
+    """A value per row, ready to multiply `like`. All accumulators give a thread the same rows, so nothing moves."""
+    return gl.convert_layout(vector, gl.SliceLayout(1, like.type.layout), assert_trivial=True)[:, None]
+
+
+@gluon.jit
+def split_columns(values, WIDTH: gl.constexpr):
+    """An accumulator as a tuple of pieces of `WIDTH` columns. This only renames each thread's own registers."""
+    if values.shape[1] <= WIDTH:
+        return (values,)
+    else:
+        left, right = gl.split(values.reshape([values.shape[0], 2, values.shape[1] // 2]).permute((0, 2, 1)))
+        return split_columns(left, WIDTH) + split_columns(right, WIDTH)
+
+
+@gluon.jit
+def split_pairs(values):
+    """An accumulator's even and odd columns. Each thread holds whole pairs, so nothing moves."""
+    return gl.split(values.reshape([values.shape[0], values.shape[1] // 2, 2]))
+
+
+@gluon.jit
+def join_pairs(even, odd, like):
+    return gl.convert_layout(gl.join(even, odd).reshape(like.shape), like.type.layout, assert_trivial=True)
+
+
+@gluon.jit
 def allocate_barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr):
     barriers = gl.allocate_shared_memory(gl.int64, [COUNT, 1], hopper.mbarrier.MBarrierLayout())
     for i in gl.static_range(COUNT):

@@ -7,6 +7,9 @@ from torch import Tensor
 
 from octavo.ops.checks import dtype_name
 
+# With up to this many rows of weights, tiles of 64 give each multiprocessor one program at most.
+NARROW = 8192
+
 
 class Product(NamedTuple):
     """`(x * x_scale) @ (w * w_scale).T + bias` for `x` `[M, K]` and `w` `[N, Kw]`, with x zero-padded to `Kw`."""
@@ -26,4 +29,5 @@ class Product(NamedTuple):
     def traits(self) -> dict[str, object]:
         """What tile rules can match. Tiles are looked up by K, then by the padded K."""
         n, padded_k = self.w.shape
-        return {"dtype": dtype_name(self.w.dtype), "blocked": self.blocked, "n": n, "k": (self.x.shape[1], padded_k)}
+        shape = {"n": n, "narrow": n <= NARROW, "k": (self.x.shape[1], padded_k)}
+        return {"dtype": dtype_name(self.w.dtype), "blocked": self.blocked, **shape}

@@ -66,12 +66,14 @@ def load_tiles(K, V, rings, pages, PAGE: gl.constexpr):
 
 
 @gluon.jit
-def keys_of_columns(columns, dtype: gl.constexpr):
-    """Which of its tile's keys each column of the scores belongs to."""
+def keys_of_columns(first_key, columns, dtype: gl.constexpr):
+    """The key that each column of a tile's scores belongs to."""
+    by_thread, by_register = columns & 6, columns & ~6
     if dtype.is_fp8():
-        return (columns & ~14) | (columns & 6) << 1 | (columns & 8) >> 2
-    else:
-        return columns
+        by_thread, by_register = by_thread << 1, (by_register & ~8) | (by_register & 8) >> 2
+    # Hidden from the compiler, which would otherwise keep all of a thread's columns in registers across the loop.
+    first = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [first_key + by_thread], gl.int32, True, 1)
+    return first + by_register
 
 
 @gluon.jit

@@ -1,8 +1,4 @@
-"""Attention on Hopper. One warp loads K and V; one or two warpgroups attend with 64 rows each.
-
-The FP8 accumulators keep about 14 bits and truncate: over 60K keys, values of mean 1 would drift by 42%. So every
-`FOLD` tiles the sums move, rounded to BF16, into shared memory, and only the rounding's remainder stays behind.
-"""
+"""Attention on Hopper. One warp loads K and V; one or two warpgroups attend with 64 rows each."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -24,13 +20,14 @@ from octavo.ops.attention.device_code import (
     weigh,
 )
 from octavo.ops.attention.hopper.cache import allocate_tiles, clear_stale, in_key_order, keys_of_columns, load_tiles
+from octavo.ops.attention.hopper.folding import allocate_folded, clear_folded, fold, unfold
 from octavo.ops.attention.work import find_keys, find_rows
 from octavo.ops.device_code import await_inputs
-from octavo.ops.gluon import accumulator_layout, allocate_barriers, barrier
+from octavo.ops.gluon import accumulator_layout, allocate_barriers, barrier, by_row, split_columns
 
 GROUP_ROWS = gl.constexpr(64)
-# The sums are held in parts of this many dimensions, so that folding one part at a time spills no registers.
-PART = gl.constexpr(128)
+# The result is written this many dimensions at a time, which leaves registers to spare.
+PIECE = gl.constexpr(64)
 # The narrowest matrix instruction.
 ONES = gl.constexpr(8)
 
@@ -53,12 +50,6 @@ def load_queries(queries, q, q_strides, span, GROUP: gl.constexpr):
     queries.store(gl.load(q[:, None] + dims[None, :], live[:, None], other=0.0))
     fence_async_shared()
     barrier()
-
-
-@gluon.jit
-def by_row(vector, like):
-    """A value per row, ready to multiply `like`. All accumulators give a thread the same rows, so nothing moves."""
-    return gl.convert_layout(vector, gl.SliceLayout(1, like.type.layout), assert_trivial=True)[:, None]
 
 
 @gluon.jit
@@ -85,8 +76,8 @@ def visit(tile, state, shared, rows, bounds, softcap, alibi_slopes):
     scores = warpgroup_mma_wait(0, deps=(scores,))
     mbarrier.arrive(k_free.index(stage))
 
-    keys = keys_of_columns(gl.arange(0, KEYS, gl.SliceLayout(0, SCORES)), DTYPE)
-    distance = (positions - first_key)[:, None] - keys[None, :]
+    keys = keys_of_columns(first_key, gl.arange(0, KEYS, gl.SliceLayout(0, SCORES)), DTYPE)
+    distance = positions[:, None] - keys[None, :]
     scores, factors = shape_scores(scores, factors, distance, heads, softcap, alibi_slopes)
     if (tile < whole_begin) | (tile >= whole_end):
         scores = gl.where(distance.to(gl.uint32) < window.to(gl.uint32), scores, float("-inf"))
@@ -96,42 +87,24 @@ def visit(tile, state, shared, rows, bounds, softcap, alibi_slopes):
         total += gl.sum(weights, 1)
     weights = in_key_order(weights.to(DTYPE))
 
-    WIDTH: gl.constexpr = sums[0].shape[1]
     PER_WORD: gl.constexpr = 32 // DTYPE.primitive_bitwidth
-    operand = gl.convert_layout(weights, gl.DotOperandLayout(0, sums[0].type.layout, PER_WORD), assert_trivial=True)
-    faded = [part * by_row(fade, part) for part in sums]
+    operand = gl.convert_layout(weights, gl.DotOperandLayout(0, sums.type.layout, PER_WORD), assert_trivial=True)
+    sums *= by_row(fade, sums)
     mbarrier.wait(v_landed.index(stage), phase)
-    running = ()
-    for i in gl.static_range(len(sums)):
-        part = values.slice(i * WIDTH, WIDTH).permute((1, 0)) if DTYPE.is_fp8() else values.slice(i * WIDTH, WIDTH, 1)
-        running += (warpgroup_mma(operand, part, faded[i], is_async=True),)
     if DTYPE.is_fp8():
         # A product with ones sums the rounded weights, in fewer instructions than adding them would take.
         TOTALS: gl.constexpr = accumulator_layout(ONES, DTYPE)
-        operand = gl.convert_layout(weights, gl.DotOperandLayout(0, TOTALS, PER_WORD), assert_trivial=True)
+        same = gl.convert_layout(weights, gl.DotOperandLayout(0, TOTALS, PER_WORD), assert_trivial=True)
         totals = gl.zeros([GROUP_ROWS, ONES], gl.float32, TOTALS)
-        running += (warpgroup_mma(operand, ones.permute((1, 0)), totals, use_acc=False, is_async=True),)
-    finished = warpgroup_mma_wait(0, deps=running)
+        totals = warpgroup_mma(same, ones.permute((1, 0)), totals, use_acc=False, is_async=True)
+        sums = warpgroup_mma(operand, values.permute((1, 0)), sums, is_async=True)
+        totals = warpgroup_mma_wait(1, deps=(totals,))
+        total += gl.convert_layout(gl.max(totals, 1), total.type.layout, assert_trivial=True)  # all columns are equal
+    else:
+        sums = warpgroup_mma(operand, values, sums, is_async=True)
+    sums = warpgroup_mma_wait(0, deps=(sums,))
     mbarrier.arrive(v_free.index(stage))
-    if DTYPE.is_fp8():
-        total += gl.convert_layout(gl.max(finished[len(sums)], 1), total.type.layout, assert_trivial=True)
-    return (finished,) if len(running) == 1 else finished[: len(sums)], peak, top, total
-
-
-@gluon.jit
-def fold(sums, folded, fade, KEEP: gl.constexpr):
-    """Add what `folded` holds to `sums`. With `KEEP`, move the result's upper bits back there."""
-    updated = ()
-    for i in gl.static_range(len(sums)):
-        held = folded.index(i)
-        part = sums[i] + held.load(sums[i].type.layout).to(gl.float32) * by_row(fade, sums[i])
-        if KEEP:
-            upper = part.to(gl.bfloat16)
-            held.store(upper)
-            part -= upper.to(gl.float32)
-            barrier()  # keeps the parts' loads apart, or they spill
-        updated += (part,)
-    return updated
+    return sums, peak, top, total
 
 
 @gluon.jit
@@ -139,9 +112,7 @@ def allocate_own(K, HEAD_DIM: gl.constexpr):
     """A warpgroup's own shared memory: its queries and, in FP8, the folded sums."""
     own = (allocate_tiles(K, 1, GROUP_ROWS, HEAD_DIM).index(0),)
     if K.dtype.is_fp8():
-        WIDTH: gl.constexpr = min(HEAD_DIM, PART)
-        LAYOUT: gl.constexpr = gl.NVMMASharedLayout(128, 16)
-        own += (gl.allocate_shared_memory(gl.bfloat16, [HEAD_DIM // WIDTH, GROUP_ROWS, WIDTH], LAYOUT),)
+        own += (allocate_folded(GROUP_ROWS, HEAD_DIM),)
     return own
 
 
@@ -154,41 +125,38 @@ def attend(warpgroup, common, GROUP: gl.constexpr, FOLD: gl.constexpr):
     queries, begin = own[0], bounds[0]
     shared = (queries,) + cache
     HEAD_DIM: gl.constexpr = queries.shape[1]
-    WIDTH: gl.constexpr = min(HEAD_DIM, PART)
     SCORES: gl.constexpr = accumulator_layout(shared[2][0].shape[1], queries.dtype)
-    SUMS: gl.constexpr = accumulator_layout(WIDTH, queries.dtype)
+    SUMS: gl.constexpr = accumulator_layout(HEAD_DIM, queries.dtype)
     token_count, head_count = outputs[3], outputs[4]
     tokens, heads, live = place_rows(span, GROUP, SCORES)
     factors = row_factors(tokens * head_count + heads, live, softmax_scale, q_scale, q_descale, k_descale)
     rows = context + tokens - span[0], heads, factors
     load_queries(queries, *inputs, span, GROUP)
 
-    zero = gl.zeros([GROUP_ROWS, WIDTH], gl.float32, SUMS)
-    state = ((zero, zero)[: HEAD_DIM // WIDTH],) + start_softmax(heads, sinks)
+    state = (gl.zeros([GROUP_ROWS, HEAD_DIM], gl.float32, SUMS),) + start_softmax(heads, sinks)
     if FOLD:
-        folded = own[1]
-        for i in gl.static_range(HEAD_DIM // WIDTH):
-            folded.index(i).store(zero.to(gl.bfloat16))
-        folded_top = state[2]
+        folded, folded_top = own[1], state[2]
+        clear_folded(folded, state[0])
         # The first tile is folded on its own: it often holds one dominant key, beside which small sums would vanish.
         for first in range(begin + 1 - FOLD, end, FOLD):
             for tile in range(gl.maximum(first, begin), gl.minimum(first + FOLD, end)):
                 state = visit(tile, state, shared, rows, bounds, softcap, alibi_slopes)
             if first + FOLD < end:
-                state = (fold(state[0], folded, gl.exp2(folded_top - state[2]), True),) + state[1:]
+                state = (fold(state[0], folded, gl.exp2(folded_top - state[2])),) + state[1:]
                 folded_top = state[2]
-        state = (fold(state[0], folded, gl.exp2(folded_top - state[2]), False),) + state[1:]
+        state = (unfold(state[0], folded, gl.exp2(folded_top - state[2])),) + state[1:]
     else:
         for tile in range(begin, end):
             state = visit(tile, state, shared, rows, bounds, softcap, alibi_slopes)
 
     sums, _, top, total = state
     store_lse(top, total, tokens * head_count + heads, live, *logs, token_count * head_count)
-    shares = by_row(normalizers(total, v_descale, output_scale), zero)
-    out_tokens, out_heads, out_live = place_rows(span, GROUP, SUMS)
-    for i in gl.static_range(len(sums)):
-        dims = i * WIDTH + gl.arange(0, WIDTH, gl.SliceLayout(0, SUMS))
-        store_rows(sums[i] * shares, out_tokens, out_heads, dims, out_live, outputs, HEAD_DIM)
+    pieces = split_columns(sums * by_row(normalizers(total, v_descale, output_scale), sums), PIECE)
+    OUT: gl.constexpr = accumulator_layout(PIECE, queries.dtype)
+    out_tokens, out_heads, out_live = place_rows(span, GROUP, OUT)
+    for i in gl.static_range(len(pieces)):
+        piece, dims = gl.convert_layout(pieces[i], OUT), i * PIECE + gl.arange(0, PIECE, gl.SliceLayout(0, OUT))
+        store_rows(piece, out_tokens, out_heads, dims, out_live, outputs, HEAD_DIM)
 
 
 @gluon.jit(**work.VARYING)
@@ -206,9 +174,10 @@ def attention_kernel(
     v_ring = v_tiles, allocate_barriers(STAGES, 1), allocate_barriers(STAGES, WARPGROUPS)
     ones = allocate_tiles(K, 1, ONES, KEYS).index(0)
     if FOLD:
-        ones.store(
-            gl.full([ONES, KEYS], 1.0, gl.float32, gl.BlockedLayout([1, 8], [2, 16], [4, 1], [1, 0])).to(K.dtype)
-        )
+        # As bytes: ptxas miscompiles a converted constant that fills both halves of a register.
+        ONE: gl.constexpr = 0x38
+        SPREAD: gl.constexpr = gl.BlockedLayout([1, 8], [2, 16], [4, 1], [1, 0])
+        ones.store(gl.full([ONES, KEYS], ONE, gl.int8, SPREAD).to(K.dtype, bitcast=True))
         fence_async_shared()
     await_inputs(EARLY)
 

@@ -24,7 +24,7 @@ from octavo.ops.device_code import await_inputs, launch
 from octavo.ops.gemm.device_code import place_tile
 from octavo.ops.gemm.hopper.weights import as_operand, describe_weights, load_weights
 from octavo.ops.gemm.product import Product
-from octavo.ops.gluon import accumulator_layout, allocate_barriers, barrier, describe_matrix, tma_load, tma_store
+from octavo.ops.gluon import accumulator_layout, allocate_barriers, barrier, describe_matrix, join_pairs, split_columns, split_pairs, tma_load, tma_store
 from octavo.ops.tiles import Tile
 
 TOKENS = gl.constexpr(128)
@@ -41,7 +41,7 @@ def multiply(product: Product, out: Tensor, tile: Tile) -> None:
         describe_matrix(product.x, [TOKENS.value, DEPTH.value]), describe_weights(product, tile["n"], DEPTH.value),
         describe_matrix(out, [HALF.value, PIECE.value]), product.x_scale, *product.x_scale.stride(),
         product.w_scale.contiguous(), product.w_scale.shape[1], product.bias, m, n, k, tiles,
-        tile["n"], tile["stages"], tile["band"], 0 if product.blocked else tile["fold"] // DEPTH.value, num_warps=4,
+        tile["n"], tile["stages"], tile["band"], 0 if product.blocked else tile["fold"] // DEPTH.value, tile.get('sync', True), num_warps=4,
     )  # fmt: skip
 
 
@@ -63,20 +63,29 @@ def load(X, W, ring, sizes, COLUMNS: gl.constexpr, BAND: gl.constexpr):
 
 
 @gluon.jit
-def accumulate(sums, ring, count, steps, GROUP: gl.constexpr):
+def accumulate(sums, ring, count, steps, GROUP: gl.constexpr, SYNC: gl.constexpr):
     """Add the next `steps` stages to `sums`, with one step always queued behind the running one."""
     inputs, weights, landed, free = ring
     STAGES: gl.constexpr = inputs.shape[0]
-    running = warpgroup_mma_init(sums)
-    for step in range(count, count + steps):
-        stage = step % STAGES
-        mbarrier.wait(landed.index(stage), step // STAGES & 1)
-        x, w = inputs.index(stage).slice(GROUP * HALF, HALF), as_operand(weights.index(stage))
-        running = warpgroup_mma(x, w.permute((1, 0)), running, is_async=True)
-        running = warpgroup_mma_init(warpgroup_mma_wait(1, deps=(running,)))
-        mbarrier.arrive(free.index((step + STAGES - 1) % STAGES), pred=step > count)
-    sums = warpgroup_mma_wait(0, deps=(running,))
-    mbarrier.arrive(free.index((count + steps - 1) % STAGES))
+    gl.assume(steps > 0)
+    if SYNC:
+        for step in range(count, count + steps):
+            stage = step % STAGES
+            mbarrier.wait(landed.index(stage), step // STAGES & 1)
+            x, w = inputs.index(stage).slice(GROUP * HALF, HALF), as_operand(weights.index(stage))
+            sums = warpgroup_mma_wait(0, deps=(warpgroup_mma(x, w.permute((1, 0)), sums, is_async=True),))
+            mbarrier.arrive(free.index(stage))
+    else:
+        running = warpgroup_mma_init(sums)
+        for step in range(count, count + steps):
+            stage = step % STAGES
+            mbarrier.wait(landed.index(stage), step // STAGES & 1)
+            x, w = inputs.index(stage).slice(GROUP * HALF, HALF), as_operand(weights.index(stage))
+            running = warpgroup_mma(x, w.permute((1, 0)), running, is_async=True)
+            running = warpgroup_mma_init(warpgroup_mma_wait(1, deps=(running,)))
+            mbarrier.arrive(free.index((step + STAGES - 1) % STAGES), pred=step > count)
+        sums = warpgroup_mma_wait(0, deps=(running,))
+        mbarrier.arrive(free.index((count + steps - 1) % STAGES))
     return sums
 
 
@@ -89,30 +98,35 @@ def pin(values):
 @gluon.jit
 def add_tops(sums, tops, SIGN: gl.constexpr):
     """`sums` plus or minus their packed tops. An odd column's top is the whole word, its neighbour's bits included."""
-    even, odd = gl.split(sums.reshape([HALF, sums.shape[1] // 2, 2]))
+    even, odd = split_pairs(sums)
     even += SIGN * (tops << 16).to(gl.float32, bitcast=True)
     odd += SIGN * tops.to(gl.float32, bitcast=True)
-    return gl.convert_layout(gl.join(even, odd).reshape(sums.shape), sums.type.layout, assert_trivial=True)
+    return join_pairs(even, odd, sums)
 
 
 @gluon.jit
 def take_tops(sums):
-    even, odd = gl.split(sums.reshape([HALF, sums.shape[1] // 2, 2]))
+    even, odd = split_pairs(sums)
     return gl.inline_asm_elementwise("prmt.b32 $0, $1, $2, 0x7632;", "=r,r,r", [even, odd], gl.int32, True, 1)
 
 
 @gluon.jit
-def sum_folded(ring, count, steps, COLUMNS: gl.constexpr, FOLD: gl.constexpr, GROUP: gl.constexpr):
-    sums = gl.zeros([HALF, COLUMNS], gl.float32, accumulator_layout(COLUMNS, gl.float8e4nv))
-    tops = take_tops(sums)
+def sum_folded(ring, count, steps, COLUMNS: gl.constexpr, FOLD: gl.constexpr, GROUP: gl.constexpr, SYNC: gl.constexpr):
+    zero = gl.zeros([HALF, COLUMNS], gl.float32, accumulator_layout(COLUMNS, gl.float8e4nv))
     # The warpgroups fold at different steps, so that one of them keeps the tensor cores busy.
-    for start in range(-GROUP * (FOLD // 2), steps, FOLD):
-        first = gl.maximum(start, 0)
-        sums = accumulate(sums, ring, count + first, gl.minimum(start + FOLD, steps) - first, GROUP)
-        sums = add_tops(sums, tops, 1.0)
-        tops = take_tops(sums)
-        sums = add_tops(sums, tops, -1.0)
-    return pin(add_tops(sums, tops, 1.0))
+    FIRST: gl.constexpr = FOLD - GROUP * (FOLD // 2)
+    sums = accumulate(zero, ring, count, gl.minimum(FIRST, steps), GROUP, SYNC)
+    if COLUMNS == PIECE:
+        for start in range(FIRST, steps, FOLD):
+            sums += accumulate(zero, ring, count + start, gl.minimum(FOLD, steps - start), GROUP, SYNC)
+    else:
+        tops = gl.zeros_like(take_tops(sums))
+        for start in range(FIRST, steps, FOLD):
+            sums = add_tops(sums, tops, 1.0)
+            tops = take_tops(sums)
+            sums = accumulate(add_tops(sums, tops, -1.0), ring, count + start, gl.minimum(FOLD, steps - start), GROUP, SYNC)
+        sums = pin(add_tops(sums, tops, 1.0))
+    return sums
 
 
 @gluon.jit
@@ -127,7 +141,7 @@ def write(OUT, staged, values, m, n):
 
 @gluon.jit
 def tile_scaled_by_rows(
-    ring, count, m, n, sizes, scales, bias, COLUMNS: gl.constexpr, FOLD: gl.constexpr, GROUP: gl.constexpr
+    ring, count, m, n, sizes, scales, bias, COLUMNS: gl.constexpr, FOLD: gl.constexpr, GROUP: gl.constexpr, SYNC: gl.constexpr
 ):
     M, N, steps, _ = sizes
     x_scale, x_scale_stride, _, w_scale, _ = scales
@@ -138,17 +152,14 @@ def tile_scaled_by_rows(
     token_scales = gl.load(x_scale + tokens * x_scale_stride, tokens < M)
     column_scales = gl.load(w_scale + columns, columns < N)
     if ring[0].dtype == gl.int8:
-        sums = accumulate(gl.zeros([HALF, COLUMNS], gl.int32, LAYOUT), ring, count, steps, GROUP).to(gl.float32)
+        sums = accumulate(gl.zeros([HALF, COLUMNS], gl.int32, LAYOUT), ring, count, steps, GROUP, SYNC).to(gl.float32)
     else:
-        sums = sum_folded(ring, count, steps, COLUMNS, FOLD, GROUP)
+        sums = sum_folded(ring, count, steps, COLUMNS, FOLD, GROUP, SYNC)
     sums = sums * token_scales[:, None] * gl.convert_layout(column_scales, gl.SliceLayout(0, LAYOUT))[None, :]
     if bias is not None:
         biases = gl.load(bias + columns, columns < N).to(gl.float32)
         sums += gl.convert_layout(biases, gl.SliceLayout(0, LAYOUT))[None, :]
-    if COLUMNS == PIECE:
-        return (sums,)
-    else:
-        return gl.split(sums.reshape([HALF, 2, PIECE]).permute((0, 2, 1)))
+    return split_columns(sums, PIECE)
 
 
 @gluon.jit
@@ -194,22 +205,22 @@ def tile_scaled_by_blocks(ring, count, m, n, sizes, scales, COLUMNS: gl.constexp
 @gluon.jit
 def multiply_half(
     OUT, staged, ring, sizes, scales, bias,
-    COLUMNS: gl.constexpr, BAND: gl.constexpr, FOLD: gl.constexpr, GROUP: gl.constexpr,
+    COLUMNS: gl.constexpr, BAND: gl.constexpr, FOLD: gl.constexpr, GROUP: gl.constexpr, SYNC: gl.constexpr,
 ):  # fmt: skip
     """One warpgroup's half of each tile."""
     M, N, steps, tiles = sizes
     gl.assume(steps > 0)
-    count = 0
-    for tile in range(gl.program_id(0), tiles, gl.num_programs(0)):
-        m, n = place_tile(tile, M, N, TOKENS, COLUMNS, BAND)
+    for turn in range(gl.cdiv(tiles - gl.program_id(0), gl.num_programs(0))):
+        m, n = place_tile(gl.program_id(0) + turn * gl.num_programs(0), M, N, TOKENS, COLUMNS, BAND)
         m += GROUP * HALF
+        # Not a running total: Triton 3.6 drops a loop's variable that only bounds inner loops.
+        count = turn * steps
         if FOLD:
-            pieces = tile_scaled_by_rows(ring, count, m, n, sizes, scales, bias, COLUMNS, FOLD, GROUP)
+            pieces = tile_scaled_by_rows(ring, count, m, n, sizes, scales, bias, COLUMNS, FOLD, GROUP, SYNC)
         else:
             pieces = tile_scaled_by_blocks(ring, count, m, n, sizes, scales, COLUMNS, GROUP)
         for i in gl.static_range(len(pieces)):
             write(OUT, staged, pieces[i], m, n + i * PIECE)
-        count += steps
     tma.store_wait(0)
 
 
@@ -217,7 +228,7 @@ def multiply_half(
 def persistent_kernel(
     X, W, OUT, x_scale, x_scale_stride, x_scale_block_stride, w_scale, w_scale_stride, bias,
     M, N, K, tiles, COLUMNS: gl.constexpr, STAGES: gl.constexpr, BAND: gl.constexpr, FOLD: gl.constexpr,
-    EARLY: gl.constexpr,
+    SYNC: gl.constexpr, EARLY: gl.constexpr,
 ):  # fmt: skip
     """`FOLD` is 0 for block scales."""
     inputs = gl.allocate_shared_memory(X.dtype, [STAGES] + X.block_shape, X.layout)
@@ -229,8 +240,8 @@ def persistent_kernel(
     await_inputs(EARLY)
     gl.warp_specialize(
         [
-            (multiply_half, (OUT, staged.index(0), ring, sizes, scales, bias, COLUMNS, BAND, FOLD, 0)),
-            (multiply_half, (OUT, staged.index(1), ring, sizes, scales, bias, COLUMNS, BAND, FOLD, 1)),
+            (multiply_half, (OUT, staged.index(0), ring, sizes, scales, bias, COLUMNS, BAND, FOLD, 0, SYNC)),
+            (multiply_half, (OUT, staged.index(1), ring, sizes, scales, bias, COLUMNS, BAND, FOLD, 1, SYNC)),
             (load, (X, W, ring, sizes, COLUMNS, BAND)),
         ],
         [4, 1],
