@@ -38,6 +38,18 @@ def test_all_cases_reach_the_table_the_json_and_the_plot(capsys, tmp_path, folde
     assert rows["profile of a decode step, 3 x 40", "total"]["rate"] == pytest.approx(100)
 
 
+def test_peers_are_timed_beside_ours_and_judge_its_logits(capsys, tmp_path, folder):
+    flags = ["--device", "cpu", "--prefill", 20, "--decode", "2x8", "--repeats", 1, "--peers"]
+    assert run_octavo(capsys, "bench", "model", folder, *flags, "--json", tmp_path / "out.json").code == 0
+    stored = json.loads((tmp_path / "out.json").read_text())["measurements"]
+    rows = {(row["suite"], row["contender"]): row for row in stored}
+    for suite in ("prefill", "decode"):
+        fastest = max(rows[suite, f"transformers {dtype}"]["rate"] for dtype in ("float32", "bfloat16"))
+        assert rows[suite, "octavo"]["ratio"] == pytest.approx(rows[suite, "octavo"]["rate"] / fastest)
+    assert abs(rows["accuracy", "octavo"]["rate"]) < 1e-6 < rows["accuracy", "transformers bfloat16"]["rate"]
+    assert "dummy weights" in refusal_of(capsys, "bench", "model", folder, *flags, "--load-format", "dummy")
+
+
 @pytest.mark.parametrize("tied", [False, True])
 def test_a_step_counts_weights_keys_and_state_but_no_embedding_table(tmp_path, tied):
     save_random_model(tmp_path, "qwen3_5_text", tie_word_embeddings=tied, hidden_size=128, intermediate_size=128)

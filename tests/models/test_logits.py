@@ -7,6 +7,7 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
+from octavo.ops.backends import Backend
 from tests.support.models import FAMILIES, Oracle, hub_model, mean_kl, oracle, random_tokens, save_random_model
 from tests.support.reference_data import reference_path
 from tests.support.stepping import Stepper, load, logits_of
@@ -100,7 +101,10 @@ def test_trained_models_in_fp32(locate):
     ],
     ids=str,
 )
-def test_what_low_precision_costs_tiny_hybrid(device, options, limit):
+@pytest.mark.parametrize("backend", ["auto", "reference"])
+def test_what_low_precision_costs_tiny_hybrid(device, backend, options, limit):
+    """On a CPU only the reference quantizes activations, as a GPU does."""
+    options = options | {"backend": Backend(backend)}
     folder = reference_path("tiny-hybrid")
     tokens = python_source(folder, 520)
     logits = logits_of(load(folder, device=device, dtype=torch.bfloat16, **options), tokens, chunk=256, decoded=8)

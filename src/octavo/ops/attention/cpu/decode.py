@@ -1,4 +1,4 @@
-"""One query for each sequence. A task scans a part of the keys for a few heads, and a second kernel merges the parts."""
+"""One query for each sequence. A task scans a part of the keys for a few heads; a second kernel merges the parts."""
 
 import functools
 
