@@ -4,6 +4,7 @@ import pickle
 
 import numpy as np
 import pytest
+import torch
 
 from octavo import SamplingParams
 from octavo.sampling_params import MAX_LOGIT_BIAS, MAX_LOGPROBS, MAX_N, MAX_STOP_STRINGS, MAX_STOP_TOKEN_IDS
@@ -43,6 +44,16 @@ def test_values_become_plain_and_private():
     stop.append("")
     assert params == SamplingParams(logit_bias={3: 1.0}, stop="a", top_k=0, temperature=0.5, seed=-7)
     assert (type(params.temperature), type(params.seed)) == (float, int)
-    assert pickle.loads(pickle.dumps(params)) in {params}
-    with pytest.raises(dataclasses.FrozenInstanceError):
-        params.temperature = math.nan
+    assert pickle.loads(pickle.dumps(params)) == params
+    with pytest.raises(AttributeError):
+        params.max_new_tokens = 3
+
+
+@pytest.mark.parametrize("array", [np.array, torch.tensor])
+def test_arrays_and_their_elements_count_as_their_values(array):
+    given = {"max_tokens": 3, "temperature": 0.5, "ignore_eos": True, "stop_token_ids": [4, 5]}
+    params = SamplingParams(**{name: array([value])[0] for name, value in given.items()})
+    assert repr(params) == repr(SamplingParams(**given))
+    for name, value in ("temperature", math.nan), ("max_tokens", 2.5), ("max_tokens", [1, 2]), ("top_k", True):
+        with pytest.raises(ValueError, match=name):
+            SamplingParams(**{name: array(value)})

@@ -3,13 +3,20 @@
 import reprlib
 from collections.abc import Collection
 from numbers import Integral, Real
+from typing import Any
 
 
 def refusal(name: str, wanted: str, value: object) -> ValueError:
     return ValueError(f"{name} must be {wanted}, not {reprlib.repr(value)}")
 
 
+def plain(value: Any) -> Any:
+    """Python's own numbers and lists in place of numpy's and torch's."""
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
 def integer(name: str, value: object, low: int, high: int = 2**31 - 1) -> int:
+    value = plain(value)
     if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:
         raise refusal(name, f"an integer from {low} to {high}", value)
     return int(value)
@@ -17,6 +24,7 @@ def integer(name: str, value: object, low: int, high: int = 2**31 - 1) -> int:
 
 def number(name: str, value: object, low: float, high: float, *, above_low: bool = False) -> float:
     """A number from `low` to `high`. With `above_low`, `low` itself is refused."""
+    value = plain(value)
     if (
         isinstance(value, bool)
         or not isinstance(value, Real)
@@ -29,6 +37,7 @@ def number(name: str, value: object, low: float, high: float, *, above_low: bool
 
 
 def flag(name: str, value: object) -> bool:
+    value = plain(value)
     if not isinstance(value, bool):
         raise refusal(name, "True or False", value)
     return value

@@ -1,10 +1,10 @@
 """How a request picks its tokens and when it ends. Names, meanings and defaults are vLLM's."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
-from octavo.arguments import flag, integer, number, refusal
+from octavo.arguments import flag, integer, number, plain, refusal
 
 MAX_N = 4096
 MAX_LOGPROBS = 20
@@ -15,10 +15,11 @@ MAX_STOP_LENGTH = 4096
 SEEDS = (-(2**63), 2**64 - 1)
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True, slots=True)
 class SamplingParams:
     """Every value is checked here; token ids meet the vocabulary when the request is made.
 
+    Fields may be set later, as in vLLM: a request takes a copy, which checks them again.
     After construction `stop` and `stop_token_ids` are tuples, `logit_bias` is a private copy, and a `top_k` of -1 is 0.
     """
 
@@ -32,7 +33,7 @@ class SamplingParams:
     presence_penalty: float = 0.0  # on tokens of the completion
     frequency_penalty: float = 0.0  # on tokens of the completion, per occurrence
     repetition_penalty: float = 1.0  # on tokens of the prompt and the completion
-    logit_bias: Mapping[int, float] | None = field(default=None, hash=False)
+    logit_bias: Mapping[int, float] | None = None
     seed: int | None = None
     stop: str | Sequence[str] | None = ()
     stop_token_ids: Sequence[int] | None = ()
@@ -66,7 +67,7 @@ class SamplingParams:
             if getattr(self, name) is not None:
                 checked[name] = integer(name, getattr(self, name), low, high)
         for name, value in checked.items():
-            object.__setattr__(self, name, value)
+            setattr(self, name, value)
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise ValueError(f"min_tokens ({self.min_tokens}) is above max_tokens ({self.max_tokens})")
 
@@ -95,6 +96,7 @@ def _stop_strings(stop: object) -> tuple[str, ...]:
 def _stop_token_ids(ids: object) -> tuple[int, ...]:
     if ids is None:
         return ()
-    if not isinstance(ids, list | tuple | set | frozenset) or len(ids) > MAX_STOP_TOKEN_IDS:
+    ids = plain(ids)
+    if not isinstance(ids, list | tuple | range | set | frozenset) or len(ids) > MAX_STOP_TOKEN_IDS:
         raise refusal("stop_token_ids", f"a list of at most {MAX_STOP_TOKEN_IDS} token ids", ids)
     return tuple(integer("each of stop_token_ids", token, 0) for token in ids)

@@ -96,7 +96,10 @@ def test_no_argument_takes_any_type(tmp_path, name):
 def test_arguments_that_do_not_suit_the_model(capsys, tmp_path, folder):
     refused_everywhere(capsys, folder, "max_model_len.*8192", max_model_len=10_000)
     refused_everywhere(capsys, folder, r"cannot read .*absent\.jinja", chat_template=tmp_path / "absent.jinja")
-    refused_everywhere(capsys, folder, "tokenizer.*absent", tokenizer=tmp_path / "absent")
+    refused_everywhere(capsys, folder, "tokenizer folder .*absent' does not exist", tokenizer=tmp_path / "absent")
+    refused_everywhere(capsys, folder, "tokenizer .* is a file", tokenizer=folder / "tokenizer.json")
+    with pytest.raises(ValueError, match="set max_model_len"):
+        LLM(folder, device="cpu", hf_overrides={"max_position_embeddings": 2**31 - 1})
 
 
 def test_a_budget_too_small_says_what_would_fit(capsys, folder):
@@ -120,6 +123,8 @@ def test_a_budget_too_small_says_what_would_fit(capsys, folder):
         ({"prompt_token_ids": [1.0]}, GREEDY, "token id"),
         ({"prompt_token_ids": "12"}, GREEDY, "prompt_token_ids"),
         (7, GREEDY, "a prompt must be"),
+        ({}, GREEDY, "a prompt must be"),
+        ({"prompt": "Hi", "multi_modal_data": {"image": b""}}, GREEDY, "multi_modal_data"),
         ("Hi", SamplingParams(logit_bias={VOCAB_SIZE: 1}), "logit_bias"),
         ("Hi", SamplingParams(stop_token_ids=[VOCAB_SIZE]), "stop_token_ids"),
         ("Hi", {"temperature": 0}, "sampling_params"),

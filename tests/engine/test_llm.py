@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from transformers import AutoTokenizer
@@ -202,6 +203,44 @@ def test_seeds_repeat_and_completions_differ(llm, folder):
     once = unseeded(1)
     assert once == unseeded(1)
     assert len({*once, *unseeded(2)}) == 4
+
+
+def test_sampling_params_may_be_changed_between_calls_but_not_during_one(llm):
+    params = llm.get_default_sampling_params()
+    params.temperature, params.max_tokens, params.ignore_eos = 0, 12, True
+    assert llm.get_default_sampling_params() != params
+    stream = llm.stream("Hi", params)
+    params.temperature = -1
+    assert [piece.token_ids[0] for piece in stream] == completion(llm, "Hi").token_ids
+    with pytest.raises(ValueError, match="temperature"):
+        llm.generate("Hi", params)
+
+
+def test_prompts_may_come_in_any_ordered_collection(llm, tokenizer):
+    texts = ["Hi", "Bye"]
+    expected = llm.generate(texts, GREEDY)
+    both = ({"prompt": text, "prompt_token_ids": list(torch.tensor(tokenizer.encode(text)))} for text in texts)
+    assert llm.generate(np.array(texts), GREEDY) == llm.generate(both, GREEDY) == expected
+    assert llm.generate([], GREEDY) == []
+    with pytest.raises(ValueError, match="a prompt must be"):
+        llm.generate(set(texts), GREEDY)
+
+
+@pytest.mark.parametrize("setting", [partial(torch.autocast, "cpu"), partial(torch.device, "meta")])
+def test_the_caller_s_torch_settings_change_nothing(llm, folder, setting):
+    params = replace(GREEDY, logprobs=1)
+    with setting(), LLM(folder, **EXACT, max_num_batched_tokens=32) as inside:
+        results = inside.generate("Hi", params)
+        assert torch.is_autocast_enabled("cpu") or torch.empty(0).is_meta
+    assert results == llm.generate("Hi", params)
+
+
+def test_paths_may_start_in_the_home_folder(folder, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    shutil.copytree(folder, tmp_path / "model")
+    (tmp_path / "plain.jinja").write_text("{{ messages[0].content }}!")
+    with LLM("~/model", tokenizer="~/model", chat_template="~/plain.jinja", **EXACT) as llm:
+        assert llm.chat([{"role": "user", "content": "Hi"}], GREEDY)[0].prompt == "Hi!"
 
 
 def test_interleaved_streams_share_the_batch(llm):

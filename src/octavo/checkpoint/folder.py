@@ -64,7 +64,7 @@ def open_checkpoint(
         raise arguments.refusal("revision", "the name of a branch, tag or commit", revision)
     if not isinstance(hf_overrides, Mapping | None) or not all(isinstance(key, str) for key in hf_overrides or ()):
         raise arguments.refusal("hf_overrides", "a dict with names as keys", hf_overrides)
-    folder, hub_name = _locate(model, revision)
+    folder, hub_name = locate(model, revision)
     if not (folder / "config.json").is_file():
         raise ValueError(f"{os.fspath(model)!r} has no config.json")
     stored = apply_overrides(read_json(folder / "config.json"), hf_overrides or {})
@@ -73,17 +73,19 @@ def open_checkpoint(
     return Checkpoint(folder, config, eos_token_ids(stored), scheme, load_format == "dummy", hub_name)
 
 
-def _locate(model: str | os.PathLike[str], revision: str | None) -> tuple[Path, str | None]:
+def locate(model: str | os.PathLike[str], revision: str | None = None, what: str = "model") -> tuple[Path, str | None]:
+    """The local folder with all files but the weights, and the hub name if it has one. Errors call it `what`."""
     path = Path(os.path.expanduser(model))  # noqa: PTH111 (Path's own raises for an unknown user)
     if os.path.isdir(path):  # noqa: PTH112 (Path's own raises for a name that is too long)
         if revision is not None:
             raise ValueError(f"revision applies to hub names, and {str(path)!r} is a folder")
         return path, None
     if os.path.exists(path):  # noqa: PTH110
-        raise ValueError(f"model {str(path)!r} is a file; name the folder that holds config.json and the safetensors")
+        raise ValueError(f"{what} {str(path)!r} is a file; name the folder that holds it")
     if not isinstance(model, str) or not _is_hub_name(model):
-        raise ValueError(f"the model folder {os.fspath(model)!r} does not exist")
-    return _download(model, revision, allow_patterns=_SMALL_FILES, ignore_patterns=["*/*"], tqdm_class=_NoBar), model
+        raise ValueError(f"the {what} folder {os.fspath(model)!r} does not exist")
+    selection: dict[str, Any] = {"allow_patterns": _SMALL_FILES, "ignore_patterns": ["*/*"], "tqdm_class": _NoBar}
+    return _download(model, revision, what, **selection), model
 
 
 def _is_hub_name(name: str) -> bool:
@@ -94,9 +96,9 @@ def _is_hub_name(name: str) -> bool:
     return True
 
 
-def _download(name: str, revision: str | None, **selection: Any) -> Path:
+def _download(name: str, revision: str | None, what: str = "model", **selection: Any) -> Path:
     try:
         return Path(huggingface_hub.snapshot_download(name, revision=revision, **selection))
     except Exception as error:  # the hub's errors and its HTTP client's share no base class
         cause = " ".join(str(error).split())
-        raise ValueError(f"model {name!r} is no folder, and could not be fetched from the hub: {cause}") from error
+        raise ValueError(f"{what} {name!r} is no folder, and could not be fetched from the hub: {cause}") from error

@@ -58,7 +58,7 @@ class EngineConfig:
             if field.metadata.get("choices"):
                 choice(name, value, field.metadata["choices"])
             elif field.type is bool:
-                flag(name, value)
+                object.__setattr__(self, name, flag(name, value))
             elif value is None and (field.default is None or name == "seed"):
                 continue
             elif field.type in (str, str | None):
@@ -66,7 +66,8 @@ class EngineConfig:
                     raise refusal(name, "a string that is not empty", value)
             elif name in _RANGES:
                 object.__setattr__(self, name, integer(name, value, *_RANGES[name]))
-        number("gpu_memory_utilization", self.gpu_memory_utilization, 0, 1, above_low=True)
+        share = number("gpu_memory_utilization", self.gpu_memory_utilization, 0, 1, above_low=True)
+        object.__setattr__(self, "gpu_memory_utilization", share)
         check_device_name(self.device)
         if not (self.hf_overrides is None or isinstance(self.hf_overrides, Mapping)):
             raise refusal("hf_overrides", "a dict", self.hf_overrides)
@@ -89,4 +90,5 @@ def check_device_name(name: str) -> None:
 def _as_text(value: Any) -> Any:
     if isinstance(value, os.PathLike):
         return os.fspath(value)
-    return str(value).removeprefix("torch.") if type(value).__module__ == "torch" else value
+    named = type(value).__module__ == "torch" and type(value).__name__ in ("dtype", "device")
+    return str(value).removeprefix("torch.") if named else value

@@ -1,11 +1,13 @@
 """The public face of the engine."""
 
 import contextlib
+import copy
 import os
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence, Set
 from typing import Any, Self
 
 from octavo.arguments import refusal
+from octavo.engine.ambient import torch_defaults
 from octavo.engine.config import EngineConfig
 from octavo.engine.requests import Prompt, Request
 from octavo.engine.results import RequestOutput, StreamOutput, join_pieces
@@ -25,7 +27,8 @@ class LLM:
     """
 
     def __init__(self, model: str | os.PathLike[str], **arguments: Any) -> None:
-        engine = start(load(EngineConfig.from_arguments(model, arguments)))
+        with torch_defaults():
+            engine = start(load(EngineConfig.from_arguments(model, arguments)))
         self._builder, self._service = engine.builder, engine.service
 
     @property
@@ -33,14 +36,15 @@ class LLM:
         return self._builder.max_model_len
 
     def get_default_sampling_params(self) -> SamplingParams:
-        """What a call without `sampling_params` uses: the checkpoint's generation_config.json."""
-        return self._builder.default_params
+        """A copy of what a call without `sampling_params` uses: the checkpoint's generation_config.json."""
+        return copy.copy(self._builder.default_params)
 
     def generate(
-        self, prompts: Prompt | Sequence[Prompt], sampling_params: ParamsForEach = None, *, use_tqdm: bool = True
+        self, prompts: Prompt | Iterable[Prompt], sampling_params: ParamsForEach = None, *, use_tqdm: bool = True
     ) -> list[RequestOutput]:
         """One result per prompt, in order. A prompt is a string or `{"prompt_token_ids": [...]}`."""
-        each = prompts if isinstance(prompts, list | tuple) else [prompts]
+        several = isinstance(prompts, Iterable) and not isinstance(prompts, str | bytes | Mapping | Set)
+        each = list(prompts) if several else [prompts]
         return self._complete(_build_all("prompt", each, sampling_params, self._builder.from_prompt), use_tqdm)
 
     def chat(

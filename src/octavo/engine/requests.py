@@ -2,10 +2,10 @@
 
 import hashlib
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from octavo.arguments import integer, refusal
+from octavo.arguments import integer, plain, refusal
 from octavo.sampling_params import SamplingParams
 from octavo.text.chat_template import ChatTemplate
 from octavo.text.tokenizer import Tokenizer
@@ -38,12 +38,16 @@ class RequestBuilder:
     default_params: SamplingParams
 
     def from_prompt(self, prompt: object, params: SamplingParams | None) -> Request:
-        if isinstance(prompt, Mapping) and "prompt_token_ids" in prompt:
-            return self._build(None, prompt["prompt_token_ids"], params)
-        text = prompt.get("prompt") if isinstance(prompt, Mapping) else prompt
-        if not isinstance(text, str):
+        fields = prompt if isinstance(prompt, Mapping) else {"prompt": prompt}
+        for key, value in fields.items():
+            if key not in ("prompt", "prompt_token_ids") and value is not None:
+                raise ValueError(f"a prompt's {key!r} is not supported; give a string or 'prompt_token_ids'")
+        text, token_ids = fields.get("prompt"), fields.get("prompt_token_ids")
+        if isinstance(text, str) and token_ids is None:
+            token_ids = self._encode([text], add_special_tokens=True)
+        if token_ids is None or not isinstance(text, str | None):
             raise refusal("a prompt", "a string or {'prompt_token_ids': [...]}", prompt)
-        return self._build(text, self._encode([text], add_special_tokens=True), params)
+        return self._build(text, token_ids, params)
 
     def from_chat(self, messages: object, params: SamplingParams | None, **template_options: Any) -> Request:
         if self.template is None:
@@ -67,6 +71,7 @@ class RequestBuilder:
         params = self.default_params if params is None else params
         if not isinstance(params, SamplingParams):
             raise refusal("sampling_params", "a SamplingParams", params)
+        params = replace(params)  # checked again, and out of the caller's reach
         token_ids = self._prompt_token_ids(token_ids)
         self._require_known("stop_token_ids", params.stop_token_ids or ())
         self._require_known("logit_bias", params.logit_bias or ())
@@ -79,7 +84,7 @@ class RequestBuilder:
         return Request(prompt, token_ids, params, min(params.max_tokens or room, room), stops)
 
     def _prompt_token_ids(self, ids: Any) -> list[int]:
-        ids = ids.tolist() if hasattr(ids, "tolist") else ids  # arrays and tensors
+        ids = plain(ids)
         if not isinstance(ids, list | tuple | range):
             raise refusal("prompt_token_ids", "a list of integers", ids)
         if not ids:
@@ -89,9 +94,9 @@ class RequestBuilder:
                 f"the prompt has {len(ids)} tokens, but max_model_len is {self.max_model_len}"
                 " and the completion needs at least one of them"
             )
-        plain = [token if type(token) is int else integer("a token id", token, 0) for token in ids]
-        self._require_known("the prompt", (min(plain), max(plain)))
-        return plain
+        checked = [token if type(token) is int else integer("a token id", token, 0) for token in ids]
+        self._require_known("the prompt", (min(checked), max(checked)))
+        return checked
 
     def _require_known(self, where: str, ids: Any) -> None:
         for token in ids:

@@ -40,7 +40,7 @@ class CompletionOutput:
 
 @dataclass(frozen=True)
 class RequestOutput:
-    prompt: str | None  # None for a prompt of token ids
+    prompt: str | None  # None for a prompt of token ids alone
     prompt_token_ids: list[int]
     prompt_logprobs: list[TopLogprobs | None] | None
     outputs: list[CompletionOutput]

@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 import torch
 
+from octavo.engine.ambient import torch_defaults
 from octavo.engine.completion import Completion
 from octavo.engine.core import EngineCore
 from octavo.engine.interrupts import deferred_interrupts
@@ -134,7 +135,7 @@ class Service:
 
     @contextlib.contextmanager
     def _exclusive(self) -> Iterator[None]:
-        with deferred_interrupts():
+        with deferred_interrupts(), torch_defaults():
             # Python's locks are unfair. Without the line, a caller that steps in a loop would starve the others.
             with self._next_in_line:
                 self._lock.acquire()

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from octavo.checkpoint import open_checkpoint
+from octavo.checkpoint import locate, open_checkpoint
 from octavo.engine.config import EngineConfig
 from octavo.engine.core import CoreSettings, EngineCore
 from octavo.engine.defaults import read_generation_defaults
@@ -60,7 +60,8 @@ def load(config: EngineConfig, *, needs_tokenizer: bool = False) -> Loaded:
     defaults = read_generation_defaults(checkpoint.folder)
     tokenizer = template = None
     if config.tokenizer or has_tokenizer(checkpoint.folder):
-        tokenizer = load_tokenizer(config.tokenizer or checkpoint.folder)
+        folder = locate(config.tokenizer, what="tokenizer")[0] if config.tokenizer else checkpoint.folder
+        tokenizer = load_tokenizer(folder)
         template = ChatTemplate(tokenizer, template_source)
     elif needs_tokenizer or template_source:
         raise ValueError(f"the model {config.model!r} has no tokenizer; name one with the tokenizer argument")

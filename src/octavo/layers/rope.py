@@ -8,6 +8,8 @@ from octavo.checkpoint.config import Config
 
 # The other types change their frequencies as a sequence grows, which would make cached keys stale.
 ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+# FP32 tells no more positions apart.
+MAX_POSITIONS = 1 << 24
 
 
 class RopeTable:
@@ -37,6 +39,10 @@ class RopeTable:
             self.max_positions = max(self.max_positions, stretched)
 
     def reserve(self, positions: int, device: torch.device) -> None:
+        if positions > MAX_POSITIONS:
+            raise ValueError(
+                f"a context of {positions} tokens is too long; set max_model_len to {MAX_POSITIONS} or less"
+            )
         # In FP32, as the models were trained: exact angles would differ from those by 0.01 at 128K.
         angles = torch.arange(positions, dtype=torch.float32, device=device)[:, None] * self.frequencies.to(device)
         self.cos_sin = torch.cat((angles.cos(), angles.sin()), 1).mul_(self.magnitude)

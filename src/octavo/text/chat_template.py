@@ -49,7 +49,7 @@ class ChatTemplate:
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
     ) -> list[str]:
-        """The prompt, in pieces to tokenize apart, so that no user, system or tool text becomes a special token."""
+        """The prompt, in pieces to tokenize apart, so that no text but the model's own becomes a special token."""
         if not self.exists:
             raise ValueError("this model has no chat template; name a template file with chat_template")
         if not (tools is None or isinstance(tools, list | tuple)):
@@ -59,15 +59,15 @@ class ChatTemplate:
             raise refusal("chat_template_kwargs", "a dict", variables)
         if reserved := self._reserved.intersection(variables):
             raise ValueError(f"chat_template_kwargs cannot set {', '.join(sorted(reserved))}")
-        conversation = [self._mark_special_tokens(message) for message in normalize(messages)]
+        conversation = normalize(messages)
         if any(message["role"] == "system" for message in conversation[1:]) and not self._takes_late_system_message:
             conversation = fold_late_system_messages(conversation)
         flag("add_generation_prompt", add_generation_prompt)
         flag("continue_final_message", continue_final_message)
         try:
             text = self._apply(
-                conversation,
-                tools=tools or None,
+                [self._mark_special_tokens(message) for message in conversation],
+                tools=self._mark(tools) or None,
                 add_generation_prompt=add_generation_prompt,
                 continue_final_message=continue_final_message,
                 **variables,
@@ -81,10 +81,16 @@ class ChatTemplate:
         return pretrained.apply_chat_template(conversation, chat_template=self._source, tokenize=False, **options)
 
     def _mark_special_tokens(self, message: Message) -> Message:
-        if message["role"] == "assistant":  # templates parse the model's own markup out of these
-            return message
-        content = self._special.sub(lambda token: token[0][0] + _CUT + token[0][1:], message["content"])
-        return {**message, "content": content}
+        # Templates parse the model's own markup out of its messages.
+        return message if message["role"] == "assistant" else self._mark(message)
+
+    def _mark(self, value: Any) -> Any:
+        """`value` with a cut in every special token that its strings spell."""
+        if isinstance(value, str):
+            return self._special.sub(lambda token: token[0][0] + _CUT + token[0][1:], value)
+        if isinstance(value, Mapping):
+            return {self._mark(key): self._mark(item) for key, item in value.items()}
+        return [self._mark(item) for item in value] if isinstance(value, list | tuple) else value
 
     def _check_syntax(self) -> None:
         try:

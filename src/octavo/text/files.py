@@ -1,6 +1,7 @@
 """Reads the text that users save: prompts and templates."""
 
 import io
+import os
 from pathlib import Path
 
 
@@ -14,6 +15,6 @@ def decode_text(data: bytes, source: str) -> str:
 
 def read_text(path: Path) -> str:
     try:
-        return decode_text(path.read_bytes(), str(path))
+        return decode_text(Path(os.path.expanduser(path)).read_bytes(), str(path))  # noqa: PTH111
     except OSError as error:
         raise ValueError(f"cannot read {path}: {error.strerror}") from None

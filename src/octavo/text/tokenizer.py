@@ -15,15 +15,14 @@ def has_tokenizer(folder: Path) -> bool:
     return any((folder / name).is_file() for name in VOCABULARY_FILES)
 
 
-def load_tokenizer(source: str | Path) -> "Tokenizer":
-    """From a folder or a hub name."""
+def load_tokenizer(folder: Path) -> "Tokenizer":
     # From a config alone, transformers builds a tokenizer with an empty vocabulary.
-    if Path(source).is_dir() and not has_tokenizer(Path(source)):
-        raise ValueError(f"the tokenizer folder {source} has none of {', '.join(VOCABULARY_FILES)}")
+    if not has_tokenizer(folder):
+        raise ValueError(f"the tokenizer folder {folder} has none of {', '.join(VOCABULARY_FILES)}")
     try:
-        return Tokenizer(AutoTokenizer.from_pretrained(source, trust_remote_code=False))
+        return Tokenizer(AutoTokenizer.from_pretrained(folder, trust_remote_code=False))
     except Exception as error:  # the tokenizers library reports a damaged file as a plain Exception
-        raise ValueError(f"cannot load the tokenizer {str(source)!r}, as a folder or a hub name: {error}") from error
+        raise ValueError(f"cannot load the tokenizer in {folder}: {error}") from error
 
 
 class Tokenizer:
