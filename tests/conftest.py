@@ -13,6 +13,8 @@ ON_HOPPER = ON_GPU and torch.cuda.get_device_capability() == (9, 0)
 # Test processes share the cores, and spinning thread pools would starve one another.
 torch.set_num_threads(1)
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# What the user has tuned must not decide which kernels are tested.
+os.environ["OCTAVO_TILE_TABLE"] = ""
 
 if HAS_TRITON and not ON_GPU:
     os.environ["TRITON_INTERPRET"] = "1"

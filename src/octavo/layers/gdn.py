@@ -53,6 +53,8 @@ class Gdn:
         for child in (self.projections, self.out, self.norm):
             child.load()
         self.apart = self.projections.split_before(2)
+        weight = self.projections.packs[0].weight
+        self.packing_traits = {"n": len(weight.values), "k": self.config.hidden_size, "scheme": str(weight.scheme)}
         conv_weight, a_log, dt_bias = (source.read() for source in self.mixer_sources)
         tensors = conv_weight.squeeze(1).to(self.out.dtype), a_log.float(), dt_bias.float()
         self._mixer_bytes = nbytes_of(*tensors)
@@ -80,7 +82,7 @@ class Gdn:
 
     def update_caches(self, x: Activation, batch: Batch) -> tuple[Tensor, Tensor]:
         """Advance the rows' states. Returns the mixed values and their gate."""
-        packed = self.pack and self.backend.tile("gdn.packing", self.device, x.tokens)["packed"]
+        packed = self.pack and self.backend.tile("gdn.packing", self.device, x.tokens, **self.packing_traits)["packed"]
         qkv, z, b, a = self.projections(x, None if packed else self.apart)
         return self.mixer(qkv, b, a, batch), z
 

@@ -22,8 +22,8 @@ Refusal = Callable[[], str | None]
 class Backend:
     """What a caller asks for. Ops also take the name alone.
 
-    `tuned=False` ignores the architecture's tile table. `overrides` replaces fields of a kernel's tile, for tests
-    and for tuning: `{"gemm.hopper": {"stages": 3}}`.
+    `tuned=False` takes the default tiles, and ignores the tables of the architecture, the card and the user.
+    `overrides` replaces fields of a kernel's tile, for tests and for tuning: `{"gemm.hopper": {"stages": 3}}`.
     """
 
     name: str = "auto"
@@ -39,7 +39,8 @@ class Backend:
         return backend if isinstance(backend, Backend) else Backend(backend)
 
     def require(self, device: torch.device) -> None:
-        """Raise unless this backend runs on `device`."""
+        """Raise unless this backend runs on `device`, and its tile table is sound."""
+        self.table(device)
         card = hardware.describe(device)
         if self.name == "cpu" and device.type != "cpu":
             raise ValueError(f"backend 'cpu' needs tensors on the CPU, not on {device}")
@@ -72,9 +73,8 @@ class Backend:
             "hopper" if self._accepts(op, "hopper", _gluon_refusal() or hopper(), "the portable kernel") else "triton"
         )
 
-    def table(self, device: torch.device) -> str:
-        """The name of the tile table in use."""
-        return hardware.describe(device).architecture if self.tuned else "default"
+    def table(self, device: torch.device) -> tiles.Table:
+        return tiles.tuned_table(hardware.describe(device)) if self.tuned else tiles.architecture_table("default")
 
     def tile(self, kernel: str, device: torch.device, tokens: int, **traits: Any) -> tiles.Tile:
         tile = tiles.look_up(self.table(device), kernel, tokens, **traits)

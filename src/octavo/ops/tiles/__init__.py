@@ -1,51 +1,61 @@
 """Tile tables: the launch parameters of every kernel, as data.
 
-An architecture's table is a folder with a JSON file per op. A file lists rules per kernel, and the first rule that
-fits a problem gives its tile. What an architecture's table leaves open, the `default` table answers.
+A table lists rules per kernel, and the first rule that fits a problem gives its tile. Four sources stack, and each
+answers what those before it leave open: the user's file from `octavo tune`, the card's file in `cards/`, the
+architecture's folder, and the folder `default`. A folder has a JSON file per op.
 """
 
 import functools
 import json
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from importlib import resources
+import os
+from pathlib import Path
 from typing import Any
 
-VERSION = 1
-Tile = Mapping[str, Any]
+from octavo.log import logger
+from octavo.ops.hardware import Hardware
+from octavo.ops.tiles import card_file
+from octavo.ops.tiles.rules import VERSION, Rule, Table, Tile
 
+__all__ = ["Table", "Tile", "architecture_table", "look_up", "shipped_table", "token_limits", "tuned_table"]
 
-@dataclass(frozen=True)
-class Rule:
-    """Gives `tile` to problems of at most `max_tokens` tokens whose traits include all of `when`."""
-
-    tile: Tile
-    when: Mapping[str, Any]
-    max_tokens: int | None
-
-    def fits(self, tokens: int, traits: Mapping[str, Any]) -> bool:
-        in_range = self.max_tokens is None or tokens <= self.max_tokens
-        return in_range and all(traits.get(name) == value for name, value in self.when.items())
+FOLDER = Path(__file__).parent
+CARDS = FOLDER / "cards"
 
 
 @functools.cache
-def load_table(architecture: str) -> Mapping[str, Sequence[Rule]]:
-    """The rules per kernel; empty for an architecture that has no table."""
-    folder = resources.files(__name__) / architecture
-    table = {}
-    for file in folder.iterdir() if folder.is_dir() else ():
+def architecture_table(architecture: str) -> Table:
+    """The architecture's rules, if it has any, and then those of "default"."""
+    rules = {}
+    for file in sorted((FOLDER / architecture).glob("*.json")):
         stored = json.loads(file.read_text(encoding="utf-8"))
         if stored["version"] != VERSION:
             raise ValueError(f"{file} is a tile table of version {stored['version']}; Octavo reads version {VERSION}")
-        for kernel, rules in stored["kernels"].items():
-            table[kernel] = [Rule(rule["tile"], rule.get("when", {}), rule.get("max_tokens")) for rule in rules]
-    return table
+        rules |= {kernel: [Rule.from_json(rule) for rule in own] for kernel, own in stored["kernels"].items()}
+    return Table(rules) if architecture == "default" else architecture_table("default").under(rules)
+
+
+@functools.cache
+def shipped_table(card: Hardware) -> Table:
+    table, path = architecture_table(card.architecture), CARDS / card_file.file_name(card)
+    return table.under(card_file.read(path, card, table)) if path.exists() else table
+
+
+@functools.cache
+def tuned_table(card: Hardware) -> Table:
+    """With the user's rules. They are read once, since a tile that changed after warm-up would have to compile."""
+    table, path = shipped_table(card), card_file.user_file(card) if card.runs_triton else None
+    # A file that the user has named must exist.
+    if path is None or not (card_file.VARIABLE in os.environ or os.path.exists(path)):  # noqa: PTH110 (never raises)
+        return table
+    rules = card_file.read(path, card, architecture_table(card.architecture))
+    logger.info("using %d tuned tiles from %s", sum(map(len, rules.values())), path)
+    return table.under(rules)
 
 
 @functools.lru_cache(maxsize=1 << 14)
-def look_up(architecture: str, kernel: str, tokens: int, **traits: Any) -> Tile:
+def look_up(table: Table, kernel: str, tokens: int, **traits: Any) -> Tile:
     """The tile of `kernel` for a problem. A trait given as a tuple offers alternatives, the preferred one first."""
-    rules = [*load_table(architecture).get(kernel, ()), *load_table("default").get(kernel, ())]
+    rules = table.rules.get(kernel, ())
     choices = {name: value for name, value in traits.items() if isinstance(value, tuple)}
     for name, values in choices.items():
         for value in values:
@@ -58,9 +68,7 @@ def look_up(architecture: str, kernel: str, tokens: int, **traits: Any) -> Tile:
     raise LookupError(f"no tile for {kernel} at {tokens} tokens with {traits}")
 
 
-def token_limits(architecture: str) -> list[int]:
+def token_limits(table: Table) -> list[int]:
     """Every token count after which some kernel's tile changes. Warm-up visits both sides of each."""
-    tables = load_table(architecture), load_table("default")
-    return sorted(
-        {rule.max_tokens for table in tables for rules in table.values() for rule in rules if rule.max_tokens}
-    )
+    rules = [rule for own in table.rules.values() for rule in own]
+    return sorted({limit for rule in rules for limit in (rule.min_tokens - 1, rule.max_tokens or 0) if limit > 0})
