@@ -4,6 +4,8 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
 
+import torch
+
 from octavo.models import CausalLM
 from octavo.runner.results import PendingStep
 from octavo.runner.runner import Runner
@@ -25,7 +27,14 @@ class EngineCore:
     def __init__(
         self, model: CausalLM, settings: CoreSettings, progress: Callable[[int, int], None] | None = None
     ) -> None:
-        self._runner: Runner | None = Runner(model, settings, progress)
+        try:
+            self._runner: Runner | None = Runner(model, settings, progress)
+        except torch.OutOfMemoryError as error:
+            budget = "kv_cache_memory_bytes" if settings.kv_cache_memory_bytes else "gpu_memory_utilization"
+            raise ValueError(
+                f"{model.device} has no room for the largest step beside the weights and caches; lower"
+                f" max_num_batched_tokens, max_num_seqs or {budget} ({str(error).partition(' GPU ')[0]})"
+            ) from None
         self.capacity = self._runner.capacity
         self.max_model_len = self.capacity.max_model_len
         self._scheduler = Scheduler(self.capacity)

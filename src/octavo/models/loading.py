@@ -17,6 +17,7 @@ from octavo.layers.options import ModelOptions
 from octavo.log import logger, warn_once
 from octavo.models import llama, qwen3_5
 from octavo.models.causal_lm import CausalLM
+from octavo.ops import hardware
 
 # By the text config's `model_type`. Each declares its tensors and reads none.
 FAMILIES = {
@@ -36,6 +37,7 @@ def load_model(
     options.backend.require(device)
     if options.dtype == torch.float32 and device.type != "cpu":
         raise ValueError("dtype float32 is for the CPU; on a GPU choose bfloat16 or float16")
+    _require_fp8_instructions(checkpoint, options)
     arguments.number("the config's rms_norm_eps", checkpoint.config.rms_norm_eps, 0, 1)
     dtype = options.dtype or _auto_dtype(checkpoint, options)
     # On the config alone first: a model that cannot run is refused before its weights are downloaded.
@@ -63,6 +65,20 @@ def declare_model(
     model = FAMILIES[checkpoint.config.model_type](weights, checkpoint.config, options)
     weights.require_all_declared()
     return model, weights.declared_bytes
+
+
+def _require_fp8_instructions(checkpoint: Checkpoint, options: ModelOptions) -> None:
+    """Triton compiles E4M3 from sm_89 on. Its own error would come after the download, from inside the warm-up."""
+    architecture = hardware.describe(options.device).architecture
+    if not architecture.startswith("sm_") or int(architecture[3:]) >= 89 or options.backend.name == "reference":
+        return
+    lack = f"needs a GPU with FP8 (sm_89 or later), and {options.device} is {architecture}"
+    if checkpoint.stored_scheme:
+        raise ValueError(f"this checkpoint is stored in FP8, which {lack}; choose an unquantized one")
+    if options.quantization in (Scheme.FP8, Scheme.FP8_BLOCK):
+        raise ValueError(f"quantization {options.quantization!r} {lack}; choose 'int8'")
+    if options.kv_cache_dtype == "fp8":
+        raise ValueError(f"kv_cache_dtype 'fp8' {lack}")
 
 
 def _auto_dtype(checkpoint: Checkpoint, options: ModelOptions) -> torch.dtype:
