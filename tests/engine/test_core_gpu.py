@@ -12,13 +12,19 @@ from octavo.engine.core import CoreSettings, EngineCore
 from octavo.models import ModelOptions, load_model
 from octavo.runner.memory import Costs
 from octavo.sampling_params import SamplingParams
-from tests.support.core import add, cache_bytes, collect, drain, greedy, prompts_of, run, running_core
+from tests.support.core import add, cache_bytes, collect, drain, greedy, prompts_of, run, running_core, spoil_caches
 from tests.support.models import oracle, save_random_model
 
 pytestmark = pytest.mark.gpu
 # In nats. BF16 on a CPU errs by at most 0.13 here, and a wrong context by several nats.
 TOLERANCE = 0.3
-SETTINGS = {"page_size": 128, "max_model_len": 4200, "max_num_seqs": 20, "max_num_batched_tokens": 512}
+SETTINGS = {
+    "page_size": 128,
+    "max_model_len": 4200,
+    "max_num_seqs": 20,
+    "max_num_batched_tokens": 512,
+    "kv_cache_memory_bytes": 256 << 20,
+}
 
 
 @pytest.fixture(scope="module")
@@ -40,27 +46,57 @@ def check_logprobs(folder, prompts, answers):
             assert all(abs(entry.logprob - row[token]) <= TOLERANCE for token, entry in entries.items())
 
 
-def test_graphs_agree_with_eager_steps(model, folder, monkeypatch):
-    """Requests end one by one, so every bucket runs, mostly with padded rows."""
+@pytest.fixture
+def eager_batches(model, monkeypatch):
+    """The batches that pass through the model in Python. A replay adds none."""
+    batches, forward = [], model.forward
+    monkeypatch.setattr(model, "forward", lambda *args: batches.append(args[1]) or forward(*args))
+    return batches
+
+
+def test_graphs_agree_with_eager_steps(model, folder, eager_batches):
+    """Chunks join more and more decoding rows. Those end one by one, so every bucket runs, mostly with padding."""
     prompts = prompts_of(*range(110, 129))
-    params = [SamplingParams(max_tokens=3 + index, seed=index, logprobs=2) for index in range(len(prompts))]
-    answers, launches, forward = {}, {}, model.forward
+    params = [SamplingParams(max_tokens=6 + index, seed=index, logprobs=2) for index in range(len(prompts))]
+    answers = {}
     for eager in False, True:
-        with running_core(model, enforce_eager=eager, **SETTINGS) as core, monkeypatch.context() as patch:
-            seen = launches[eager] = []
-            patch.setattr(model, "forward", lambda *args, seen=seen: seen.append(args[1]) or forward(*args))
+        with running_core(model, enforce_eager=eager, **SETTINGS) as core:
+            eager_batches.clear()
             answers[eager] = run(core, prompts, params)
+            assert len(eager_batches) == (core.stats()["steps"] if eager else 0)
         check_logprobs(folder, prompts, answers[eager])
-    assert all(batch.prefill for batch in launches[False])
-    assert not all(batch.prefill for batch in launches[True])
     # Rounding can tip a close draw, after which two answers part.
-    same = [ours.token_ids == theirs.token_ids for ours, theirs in zip(*answers.values(), strict=True)]
+    same = [ours.token_ids[:6] == theirs.token_ids[:6] for ours, theirs in zip(*answers.values(), strict=True)]
     assert sum(same) >= len(prompts) // 2
+
+
+def test_chunks_replay_graphs_where_one_fits(model, folder, eager_batches):
+    loads = [[1], [17], [129], [1300], [5, 1, 40, 9, 70], [3, 1100, 2]]
+    with running_core(model, **SETTINGS) as core:
+        eager_batches.clear()
+        for lengths in loads:
+            spoil_caches(model)
+            prompts = prompts_of(*lengths)
+            check_logprobs(folder, prompts, run(core, prompts, greedy(4, prompt_logprobs=1)))
+        assert not eager_batches
+        crowd = prompts_of(*[4] * 17)
+        check_logprobs(folder, crowd, run(core, crowd, greedy(2)))
+        assert [len(batch.prefill.lengths) for batch in eager_batches] == [17]
+
+
+def test_a_replayed_chunk_runs_the_head_only_when_asked(model, eager_batches, monkeypatch):
+    with running_core(model, **SETTINGS) as core:
+        rows, head = [], model.head
+        monkeypatch.setattr(model, "head", lambda normed: rows.append(len(normed)) or head(normed))
+        eager_batches.clear()
+        run(core, prompts_of(4000), greedy(1))
+        assert (core.stats()["steps"], rows, eager_batches) == (8, [1], [])
 
 
 def test_padded_rows_and_the_warm_up_touch_no_state(model):
     with running_core(model, **SETTINGS) as core:
-        core._runner._warm_up(CoreSettings(), lambda done, total: None)
+        with torch.inference_mode():
+            core._runner._warm_up(CoreSettings(), lambda done, total: None)
         assert all((pool == 0xFF).all() for pool in cache_bytes(model))
         run(core, prompts_of(5, 6, 7), greedy())
         for pool in cache_bytes(model):
@@ -102,7 +138,8 @@ def test_submitting_a_step_never_waits_for_the_device(model):
                 torch.cuda.set_sync_debug_mode("default")
 
         core._runner.submit = strictly
-        assert [len(answer.token_ids) for answer in run(core, prompts_of(3, 1200), params)] == [5, 5]
+        for prompts in prompts_of(3, 1200), prompts_of(*[4] * 17):  # the second fits no graph
+            assert [len(answer.token_ids) for answer in run(core, prompts, params)] == [5] * len(prompts)
 
 
 @pytest.mark.parametrize("eager", [False, True])

@@ -43,7 +43,7 @@ def test_padding_changes_no_answer_and_no_cache(tmp_path, device, backend):
         top_logprobs={0: 2},
     )
     first = executor.launch(prefill).wait()
-    assert executor.launch(padding_plan(CAPACITY, 1, 3, long=True)).wait().token_ids == [-1, -1]
+    assert executor.launch(padding_plan(CAPACITY, 1, 3)).wait().token_ids == [-1, -1]
     second = executor.launch(StepPlan(decode_rows=[0, 2, 0], max_decode_length=32, top_logprobs={1: 2})).wait()
 
     assert (second.token_ids[::2], second.logit_rows) == ([-1, -1], 1)

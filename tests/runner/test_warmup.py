@@ -8,8 +8,11 @@ import torch
 
 from octavo.checkpoint import open_checkpoint
 from octavo.models import ModelOptions, load_model
+from octavo.runner.compilation import dry_run
 from octavo.runner.executor import Executor
+from octavo.runner.graphs import Graphs
 from octavo.runner.memory import allocate_pools
+from octavo.runner.shapes import graph_shapes
 from octavo.runner.warmup import warm_up_calls
 from octavo.sampling_params import SamplingParams
 from octavo.scheduler.plan import Capacity, StepResult
@@ -25,7 +28,8 @@ CAPACITY = Capacity(rows=70, pages=140, slots=70, page_size=128, step_tokens=600
 def serve(executor):
     """Launch the steps of a varied load, with made-up results."""
     rng, scheduler = random.Random(0), Scheduler(CAPACITY)
-    loads = [[length] * count for length in (1, 15, 16, 17) for count in (1, 2, 5, 33)]
+    loads = [[length] * count for length in (1, 17) for count in (1, 2, 5, 33)]
+    loads += [[length] for length in (2, 9, 16, 32, 65, 129, 256)]
     loads += [[4097], [rng.choice([1, 2, 7, 9, 65, 130]) for _ in range(90)]]
     for lengths in loads:
         for index, length in enumerate(lengths):
@@ -39,7 +43,9 @@ def serve(executor):
 
 @torch.inference_mode()
 def variants(folder, options):
-    """The kernel variants that the warm-up asks for, and those that serving adds. None is built."""
+    """The kernel variants that the dry run asks for, and those that serving and capturing add. None is built."""
+    from octavo.ops.step_inputs import portable, reference
+
     asked = set()
 
     def note(kernel, key, *_):
@@ -47,14 +53,20 @@ def variants(folder, options):
         return SimpleNamespace(hash=None)
 
     triton.JITFunction._do_compile = note
+    # No kernel runs here, and ops check the inputs that are on a CPU.
+    launch_inputs = portable.step_inputs
+    portable.step_inputs = lambda *args: launch_inputs(*args) and reference.step_inputs(*args)
     model = load_model(open_checkpoint(str(folder)), ModelOptions(dtype=torch.bfloat16, **options))
     model.reserve_positions(CAPACITY.max_model_len)
     allocate_pools(model.caches(), CAPACITY.pages, CAPACITY.slots, CAPACITY.page_size, model.device)
     executor = Executor(model, CAPACITY)
-    for call in warm_up_calls(executor, eager_decode=True):
-        call()
+    dry_run(lambda: [call() for call in warm_up_calls(executor)])
     warmed = set(asked)
     serve(executor)
+    shapes = graph_shapes(CAPACITY)
+    executor.graphs = Graphs(model, shapes, lambda work, rehearse: work() and work)
+    for shape in shapes:
+        executor.graphs.capture(shape, executor.run)
     return warmed, asked - warmed
 
 

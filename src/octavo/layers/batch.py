@@ -25,7 +25,10 @@ class Rows:
 
 @dataclass(frozen=True)
 class Batch:
-    """One ragged batch: the decoding rows' tokens, then the prefilling rows'."""
+    """One ragged batch. Layers run the `phases` in order, so a chunk's outputs replace those of rows that pad decoding.
+
+    A token of no sequence has a cache location of -1, and its outputs may be NaN.
+    """
 
     positions: Tensor  # [tokens], int32
     cache_locations: Tensor  # [tokens], int64: page * page_size + offset, or -1

@@ -1,5 +1,7 @@
 """What all GPU kernels share: the launch, and the first lines that they run."""
 
+from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -8,6 +10,9 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from octavo.ops import hardware
+
+# While set, this gets each kernel with its grid, arguments and options, and nothing is launched.
+instead_of_launch: ContextVar[Callable[..., None] | None] = ContextVar("instead_of_launch", default=None)
 
 
 def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, *args: Any, **options: Any) -> None:
@@ -19,7 +24,10 @@ def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, *args: Any,
         options["launch_pdl"] = True
     # Triton launches on the current device, wherever the tensors are.
     with torch.cuda.device(device.index if device.type == "cuda" else -1):
-        kernel[grid](*args, EARLY=early, **options)
+        if substitute := instead_of_launch.get():
+            substitute(kernel, grid, args, options | {"EARLY": early})
+        else:
+            kernel[grid](*args, EARLY=early, **options)
 
 
 @triton.jit

@@ -3,7 +3,6 @@
 import contextvars
 import functools
 import os
-import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -29,10 +28,6 @@ def compile_counter() -> CompileCounter:
     return CompileCounter()
 
 
-_dry = contextvars.ContextVar("dry", default=False)
-_patching = threading.Lock()
-
-
 def dry_run(work: Callable[[], object]) -> None:
     """Call `work` with each Triton launch replaced by a compilation in a pool of threads, and wait for those.
 
@@ -40,20 +35,27 @@ def dry_run(work: Callable[[], object]) -> None:
     """
     import triton
 
+    from octavo.ops.device_code import instead_of_launch
+
+    seen = set()
+
+    def compile_once(kernel: Any, grid: tuple[int, ...], args: tuple[Any, ...], options: dict[str, Any]) -> None:
+        # Triton is slow to recognize a kernel that is still compiling, and every layer asks for the same ones.
+        # A variant that this rough key hides compiles at its first real launch.
+        key = id(kernel), grid, _traits(args), str(options)
+        if key not in seen:
+            seen.add(key)
+            kernel.run(*args, grid=grid, warmup=True, **options)
+
     def compile_all() -> None:
-        _dry.set(True)
+        instead_of_launch.set(compile_once)
         with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as threads, triton.AsyncCompileMode(threads):
             work()
 
-    with _patching:
-        run = triton.JITFunction.run
+    contextvars.copy_context().run(compile_all)
 
-        # Triton compiles in the background only for launches marked as warm-up, and has no switch that marks them.
-        def run_or_compile(kernel: Any, *args: Any, warmup: bool, **options: Any) -> Any:
-            return run(kernel, *args, warmup=warmup or _dry.get(), **options)
 
-        triton.JITFunction.run = run_or_compile
-        try:
-            contextvars.copy_context().run(compile_all)
-        finally:
-            triton.JITFunction.run = run
+def _traits(argument: object) -> object:
+    if isinstance(argument, tuple):
+        return tuple(map(_traits, argument))
+    return argument if isinstance(argument, int) else getattr(argument, "dtype", type(argument))

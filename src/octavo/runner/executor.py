@@ -6,10 +6,11 @@ from torch import Tensor
 
 from octavo.models import CausalLM
 from octavo.ops.sampling import sample
-from octavo.runner.graphs import DecodeGraphs
-from octavo.runner.inputs import chunk_lists, decode_inputs, prefill_inputs
+from octavo.runner.graphs import Graphs
+from octavo.runner.inputs import build_batch, pack, unpack
 from octavo.runner.results import PendingLogprobs, PendingStep, download
 from octavo.runner.rows import DeviceRows
+from octavo.runner.shapes import Shape
 from octavo.runner.upload import upload
 from octavo.scheduler.plan import Capacity, StepPlan
 
@@ -23,41 +24,44 @@ class Executor:
         self.capacity = capacity
         self.skip_unused_logits = skip_unused_logits
         self.rows = DeviceRows(capacity, model.vocab_size, model.device)
-        self.graphs: DecodeGraphs | None = None
+        self.graphs: Graphs | None = None
 
     def launch(self, plan: StepPlan) -> PendingStep:
-        step = PendingStep(plan)
-        if plan.chunks:
-            self._launch_ragged(step)
-        else:
-            self._launch_decode(step)
+        step, shape = PendingStep(plan), Shape.of(plan)
+        padded = self.graphs.shape_for(shape) if self.graphs else None
+        launch = self._launch_ragged if plan.chunks else self._launch_decode
+        launch(step, padded or shape, self.graphs if padded else None)
         return step
 
-    def decode(self, rows: Tensor, max_length: int) -> tuple[Tensor, Tensor]:
-        """The logits and the drawn tokens of a step in which `rows` decode. This is what a graph captures."""
-        inputs = decode_inputs(self.rows, rows, max_length)
-        return self._draw(self.model.forward(self.model.embed(inputs.token_ids), inputs.batch), rows)
+    def run(
+        self, packed: Tensor, shape: Shape, plan: StepPlan | None = None, outputs: Tensor | None = None
+    ) -> tuple[Tensor, ...]:
+        """What a graph captures: the logits and drawn tokens of a decode step, or the hidden states of one with chunks.
+
+        An eager step also has its `plan`, for tighter bounds, and the token indices `outputs` that are wanted.
+        """
+        model, sent = self.model, unpack(packed, shape)
+        token_ids, batch = build_batch(sent, self.rows.tables, plan, self.capacity.max_model_len, model.backend)
+        hidden = model.forward(model.embed(token_ids), batch, outputs)
+        return (hidden,) if shape.chunks else self._draw(hidden, sent.decode_rows)
 
     def logits(self, hidden: Tensor) -> Tensor:
         # A slice of an odd width can start at an alignment for which no kernel was warmed up.
         aligned = hidden.clone() if hidden.data_ptr() % 16 else hidden
         return self.model.head(self.model.final_norm(aligned))
 
-    def _launch_decode(self, step: PendingStep) -> None:
-        rows = step.plan.decode_rows
-        if self.graphs is None:
-            sent = self._send(step.plan, {"rows": rows})
-            logits, token_ids = self.decode(sent["rows"], step.plan.max_decode_length)
-        else:
-            sent = self._send(step.plan, {"rows": self.graphs.pad(rows)})
-            logits, token_ids = self.graphs.replay(sent["rows"])
-        self._report(step, sent, logits, token_ids[: len(rows)])
+    def _launch_decode(self, step: PendingStep, shape: Shape, graphs: Graphs | None) -> None:
+        plan = step.plan
+        sent = self._send(plan, {"step": pack(plan, shape)})
+        logits, token_ids = graphs.replay(sent["step"], shape) if graphs else self.run(sent["step"], shape, plan)
+        padding = shape.decoding - len(plan.decode_rows)
+        self._report(step, sent, logits[padding:], token_ids[padding:])
 
-    def _launch_ragged(self, step: PendingStep) -> None:
+    def _launch_ragged(self, step: PendingStep, shape: Shape, graphs: Graphs | None) -> None:
         plan = step.plan
         # The tokens whose hidden states are wanted: those to draw from, those to score, and those to waste.
-        drawing, scored, unused = list(range(len(plan.decode_rows))), list[int](), list[int]()
-        end = len(drawing)
+        drawing = list(range(shape.tokens - len(plan.decode_rows), shape.tokens))
+        scored, unused, end = list[int](), list[int](), 0
         for chunk in plan.chunks:
             start, end = end, end + len(chunk.token_ids)
             scored += range(start, start + len(chunk.scored_token_ids))
@@ -65,17 +69,18 @@ class Executor:
                 drawing.append(end - 1)
             elif not self.skip_unused_logits:
                 unused.append(end - 1)
-        lists = chunk_lists(plan.chunks) | {
+        lists = {
+            "step": pack(plan, shape),
             "rows": plan.decode_rows + [chunk.row for chunk in plan.chunks if chunk.samples],
             "outputs": drawing + scored + unused,
             "scored_token_ids": [token for chunk in plan.chunks for token in chunk.scored_token_ids],
         }
         sent = self._send(plan, lists)
 
-        decode_rows = sent["rows"][: len(plan.decode_rows)]
-        decode = decode_inputs(self.rows, decode_rows, plan.max_decode_length) if plan.decode_rows else None
-        inputs = prefill_inputs(self.rows, plan.chunks, sent, decode)
-        hidden = self.model.forward(self.model.embed(inputs.token_ids), inputs.batch, sent["outputs"])
+        if graphs:
+            hidden = graphs.replay(sent["step"], shape)[0].index_select(0, sent["outputs"])
+        else:
+            (hidden,) = self.run(sent["step"], shape, plan, sent["outputs"])
         to_draw, to_score, to_waste = hidden.split([len(drawing), len(scored), len(unused)])
 
         if drawing:

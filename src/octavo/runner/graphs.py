@@ -1,62 +1,91 @@
-"""CUDA graphs of whole decode steps, one per bucket of rows."""
+"""Retained CUDA graphs, one per shape of step. They share their inputs, their outputs and their memory."""
 
-import bisect
 import gc
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
+from octavo.models import CausalLM
+from octavo.runner.inputs import part_sizes
+from octavo.runner.shapes import Shape
 
-def bucket_sizes(max_rows: int) -> list[int]:
-    """Padding costs only the products, which take no longer for a few more rows, so the buckets are coarse."""
-    sizes = [1, 2, 4, 8, 16, 32, 48, 64, 96, 128, *range(192, max_rows, 64)]
-    return [size for size in sizes if size < max_rows] + [max_rows]
+Work = Callable[[], tuple[Tensor, ...]]
 
 
-class DecodeGraphs:
-    def __init__(self, max_rows: int, vocab_size: int, device: torch.device) -> None:
-        self.sizes = bucket_sizes(max_rows)
-        self._rows = torch.zeros(max_rows, dtype=torch.int64, device=device)
-        # The buckets share their outputs, or each would keep logits of its own alive.
-        self._logits = torch.empty((max_rows, vocab_size), dtype=torch.float32, device=device)
-        self._token_ids = torch.empty(max_rows, dtype=torch.int32, device=device)
-        self._graphs: dict[int, torch.cuda.CUDAGraph] = {}
+def capture_order(shapes: list[Shape]) -> list[Shape]:
+    """Decode steps first, which load the kernels for split keys. Smaller steps come later and reuse memory."""
+    return sorted(shapes, key=lambda shape: (not shape.chunks, shape), reverse=True)
+
+
+class Recorder:
+    """Turns work into a function that replays it on the current stream and returns the same tensors."""
+
+    def __init__(self, device: torch.device) -> None:
         self._pool = torch.cuda.graph_pool_handle()
         self._stream = torch.cuda.Stream(device)
 
-    def capture(self, size: int, step: Callable[[Tensor], tuple[Tensor, Tensor]]) -> None:
-        """Capture `step`, which maps rows to logits and tokens. Begin with the largest: the rest reuse its memory."""
-
-        def run() -> None:
-            logits, token_ids = step(self._rows[:size])
-            self._logits[:size].copy_(logits)
-            self._token_ids[:size].copy_(token_ids)
-
-        # A first run on padding loads the kernels and gives cuBLAS its workspace for this stream.
-        self._stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(self._stream):
-            run()
+    def __call__(self, work: Work, rehearse: bool) -> Work:
+        """A rehearsal loads the kernels, and gives cuBLAS its workspace for the stream of the capture."""
         graph = torch.cuda.CUDAGraph()
-        # Collecting some other engine's graph in the middle would spoil the capture.
-        collecting = gc.isenabled()
-        gc.disable()
-        try:
-            with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
-                run()
-        finally:
-            if collecting:
-                gc.enable()
-        graph.replay()  # the first replay sends the graph to the device
-        torch.cuda.synchronize()
-        self._graphs[size] = graph
+        self._stream.wait_stream(torch.cuda.current_stream())
+        # `torch.cuda.graph` would wait for the device and empty the allocator's cache before each capture.
+        with torch.cuda.stream(self._stream):
+            if rehearse:
+                work()
+            # Collecting some other engine's graph in the middle would spoil the capture.
+            collecting = gc.isenabled()
+            gc.disable()
+            try:
+                graph.capture_begin(self._pool, capture_error_mode="thread_local")
+                try:
+                    outputs = work()
+                finally:
+                    graph.capture_end()
+            finally:
+                if collecting:
+                    gc.enable()
+            graph.replay()  # the first replay sends the graph to the device
+        torch.cuda.current_stream().wait_stream(self._stream)
 
-    def pad(self, rows: list[int]) -> list[int]:
-        return rows + [0] * (self.sizes[bisect.bisect_left(self.sizes, len(rows))] - len(rows))
+        def replay() -> tuple[Tensor, ...]:
+            graph.replay()
+            return outputs
 
-    def replay(self, padded_rows: Tensor) -> tuple[Tensor, Tensor]:
-        """The step's logits and tokens, which the next replay overwrites."""
-        size = len(padded_rows)
-        self._rows[:size].copy_(padded_rows)
-        self._graphs[size].replay()
-        return self._logits[:size], self._token_ids[:size]
+        return replay
+
+
+class Graphs:
+    """A decode graph gives logits and drawn tokens. One with chunks gives the hidden state of every token."""
+
+    def __init__(self, model: CausalLM, shapes: list[Shape], record: Callable[[Work, bool], Work]) -> None:
+        """`shapes` are in rising order, and each is to be captured before the first replay."""
+        self._shapes, self._record = shapes, record
+        rows = max(shape.tokens for shape in shapes if not shape.chunks)
+        self._packed = torch.zeros(max(sum(part_sizes(s)) for s in shapes), dtype=torch.int64, device=model.device)
+        self._logits = torch.empty((rows, model.vocab_size), dtype=torch.float32, device=model.device)
+        self._hidden = torch.empty((shapes[-1].tokens, model.hidden_size), dtype=model.dtype, device=model.device)
+        self._replays: dict[Shape, Work] = {}
+
+    def capture(self, shape: Shape, step: Callable[[Tensor, Shape], tuple[Tensor, ...]]) -> None:
+        """Capture `step` on a packed step of padding."""
+        packed = self._packed[: sum(part_sizes(shape))]
+        shared = (self._hidden if shape.chunks else self._logits)[: shape.tokens]
+
+        def work() -> tuple[Tensor, ...]:
+            # Without the copy, each graph would keep a large output of its own alive.
+            large, *small = step(packed, shape)
+            return shared.copy_(large), *small
+
+        # A wider step of as many tokens has run the same kernels.
+        rehearsed = shape.chunks and any(other.chunks and other.tokens == shape.tokens for other in self._replays)
+        self._replays[shape] = self._record(work, not rehearsed)
+
+    def shape_for(self, step: Shape) -> Shape | None:
+        """The smallest graph that serves `step`, if any does."""
+        return next((shape for shape in self._shapes if shape.serves(step)), None)
+
+    def replay(self, packed: Tensor, shape: Shape) -> tuple[Tensor, ...]:
+        """The step's outputs, which the next replay of any graph overwrites."""
+        self._packed[: len(packed)].copy_(packed)
+        return self._replays[shape]()

@@ -1,82 +1,68 @@
-"""Builds the model's inputs on the device, from what was uploaded and what the device already knows."""
+"""A step as one list of integers on the host, and as the model's inputs on the device.
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from itertools import accumulate
+The chunks' tokens come first and the decoding rows' last, with any padding between them. Rows that pad the decoding
+phase stand before the real ones and may overlap the chunks, so they take no tokens from a step.
+"""
 
-import torch
 from torch import Tensor
 
 from octavo.layers.batch import Batch, Rows
-from octavo.runner.rows import DeviceRows
-from octavo.scheduler.plan import Chunk
+from octavo.ops.backends import Backend
+from octavo.ops.step_inputs import step_inputs
+from octavo.ops.step_inputs.problem import ChunkField, RowTables, Sent, TokenField
+from octavo.runner.shapes import Shape
+from octavo.scheduler.plan import StepPlan
 
 
-@dataclass(frozen=True)
-class Inputs:
-    token_ids: Tensor  # [tokens], int64
-    batch: Batch
-
-
-def decode_inputs(state: DeviceRows, rows: Tensor, max_length: int) -> Inputs:
-    """One token for each of `rows`. Nothing here depends on the host, so a graph can capture it."""
-    lengths = state.lengths[rows]
-    # A row may have finished since the step was planned. It then pads, and its caches are left alone.
-    rows = rows * (lengths > 0)
-    positions = (lengths - 1).clamp_(min=0)
-    slots = state.slots[rows]
-    count = len(rows)
-    query_starts = torch.arange(count + 1, dtype=torch.int32, device=rows.device)
-    phase = Rows(slice(0, count), query_starts, lengths, state.page_table[rows], slots, slots, 1, max_length)
-    return Inputs(state.last_tokens[rows].long(), Batch(positions, _locations(state, rows, positions), phase, None))
-
-
-def chunk_lists(chunks: Sequence[Chunk]) -> dict[str, list[int]]:
-    """What `prefill_inputs` needs on the device."""
+def pack(plan: StepPlan, shape: Shape) -> list[int]:
+    """The parts of a `Sent`, padded to `shape`. Zeros alone are a step that is all padding."""
     token_ids: list[int] = []
     token_rows: list[int] = []
     positions: list[int] = []
-    for chunk in chunks:
+    chunks = []
+    for chunk in plan.chunks:
+        length = chunk.start + len(chunk.token_ids)
         token_ids += chunk.token_ids
         token_rows += [chunk.row] * len(chunk.token_ids)
-        positions += range(chunk.start, chunk.start + len(chunk.token_ids))
-    return {
-        "token_ids": token_ids,
-        "token_rows": token_rows,
-        "positions": positions,
-        "chunk_rows": [chunk.row for chunk in chunks],
-        "query_starts": [0, *accumulate(len(chunk.token_ids) for chunk in chunks)],
-        "lengths": [chunk.start + len(chunk.token_ids) if chunk.row else 0 for chunk in chunks],
-        "read_slots": [chunk.read_slot for chunk in chunks],
-        "write_slots": [chunk.write_slot for chunk in chunks],
-    }
+        positions += range(chunk.start, length)
+        chunks.append((chunk.row, len(token_ids), length if chunk.row else 0, chunk.read_slot, chunk.write_slot))
+    chunks += [(0, len(token_ids), 0, 0, 0)] * (shape.chunks - len(chunks))
+
+    packed = [0] * (shape.decoding - len(plan.decode_rows)) + plan.decode_rows
+    for field in token_ids, token_rows, positions:
+        packed += field + [0] * (shape.tokens - len(field))
+    return packed + [value for field in zip(*chunks, strict=True) for value in field]
 
 
-def prefill_inputs(
-    state: DeviceRows, chunks: Sequence[Chunk], sent: Mapping[str, Tensor], decode: Inputs | None
-) -> Inputs:
-    """The chunks' tokens, after those of `decode`."""
-    token_ids, positions = sent["token_ids"], sent["positions"].int()
-    locations = _locations(state, sent["token_rows"], positions)
-    first = len(decode.token_ids) if decode else 0
-    phase = Rows(
-        slice(first, first + len(token_ids)),
-        sent["query_starts"].int(),
-        sent["lengths"].int(),
-        state.page_table[sent["chunk_rows"]],
-        sent["read_slots"].int(),
-        sent["write_slots"].int(),
-        max_query_len=max(len(chunk.token_ids) for chunk in chunks),
-        max_length=max(chunk.start + len(chunk.token_ids) for chunk in chunks),
-    )
-    if decode is None:
-        return Inputs(token_ids, Batch(positions, locations, None, phase))
-    positions = torch.cat([decode.batch.positions, positions])
-    locations = torch.cat([decode.batch.cache_locations, locations])
-    return Inputs(torch.cat([decode.token_ids, token_ids]), Batch(positions, locations, decode.batch.decode, phase))
+def part_sizes(shape: Shape) -> list[int]:
+    return [shape.decoding, len(TokenField) * shape.tokens, len(ChunkField) * shape.chunks]
 
 
-def _locations(state: DeviceRows, rows: Tensor, positions: Tensor) -> Tensor:
-    positions = positions.long()
-    pages = state.page_table[rows, positions // state.page_size]
-    return (positions % state.page_size).add_(pages, alpha=state.page_size).masked_fill_(pages == 0, -1)
+def unpack(packed: Tensor, shape: Shape) -> Sent:
+    decode_rows, tokens, chunks = packed.split(part_sizes(shape))
+    return Sent(decode_rows, tokens.view(len(TokenField), shape.tokens), chunks.view(len(ChunkField), shape.chunks))
+
+
+def build_batch(
+    sent: Sent, tables: RowTables, plan: StepPlan | None, max_model_len: int, backend: Backend
+) -> tuple[Tensor, Batch]:
+    """The token ids and the batch. Without a `plan` nothing depends on the host, so a graph can capture it."""
+    decoding, tokens, chunks = (part.shape[-1] for part in sent)
+    inputs = step_inputs(sent, tables, backend=backend)
+
+    def phase(first_token: int, starts: Tensor, sequences: slice, max_query_len: int, max_length: int) -> Rows:
+        own = (x[sequences] for x in (inputs.lengths, inputs.page_table, inputs.read_slots, inputs.write_slots))
+        lengths, page_table, read_slots, write_slots = own
+        return Rows(
+            slice(first_token, tokens), starts, lengths, page_table, read_slots, write_slots, max_query_len, max_length
+        )
+
+    decode = prefill = None
+    if decoding:
+        longest = plan.max_decode_length if plan else max_model_len
+        decode = phase(tokens - decoding, inputs.decode_starts, slice(chunks, None), 1, longest)
+    if chunks:
+        largest = max(len(chunk.token_ids) for chunk in plan.chunks) if plan else tokens
+        longest = max(chunk.start + len(chunk.token_ids) for chunk in plan.chunks) if plan else max_model_len
+        prefill = phase(0, inputs.chunk_starts, slice(chunks), largest, longest)
+    return sent.tokens[TokenField.ID], Batch(inputs.positions, inputs.cache_locations, decode, prefill)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from octavo.ops.sampling.state import DRAWN, IN_PROMPT, STOPS, Field, SamplerState
+from octavo.ops.step_inputs.problem import RowTables
 from octavo.scheduler.plan import Admission, Capacity, StepPlan
 
 # Below this, dividing by the temperature leaves the noise no say.
@@ -20,12 +21,11 @@ class DeviceRows:
         # Kernels specialize on whether 16 divides a stride, so it always does.
         width = -(-capacity.max_model_len // (16 * capacity.page_size)) * 16
         self.vocab_size = vocab_size
-        self.page_size = capacity.page_size
         self.page_table = torch.zeros((rows, width), dtype=torch.int32, device=device)
         self.slots = torch.zeros(rows, dtype=torch.int32, device=device)
         self.sampler = SamplerState.allocate(rows, vocab_size, device)
-        self.lengths = self.sampler.table[:, Field.LENGTH]
-        self.last_tokens = self.sampler.table[:, Field.LAST_TOKEN]
+        lengths, last_tokens = (self.sampler.table[:, field] for field in (Field.LENGTH, Field.LAST_TOKEN))
+        self.tables = RowTables(lengths, last_tokens, self.slots, self.page_table, capacity.page_size)
 
     def changes(self, plan: StepPlan) -> dict[str, list[int]]:
         """What `apply` needs on the device for the plan's new pages and admissions."""

@@ -1,7 +1,7 @@
 """Owns everything on the device but the weights: sizes it, warms it up, runs steps on it and frees it."""
 
 import contextlib
-import functools
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
@@ -12,14 +12,17 @@ from octavo.models import CausalLM
 from octavo.runner import memory
 from octavo.runner.compilation import compile_counter, dry_run
 from octavo.runner.executor import PIECE_ROWS, Executor
-from octavo.runner.graphs import DecodeGraphs, bucket_sizes
+from octavo.runner.graphs import Graphs, Recorder, capture_order
 from octavo.runner.results import PendingStep
 from octavo.runner.settings import CoreSettings
+from octavo.runner.shapes import graph_shapes
 from octavo.runner.warmup import padding_plan, warm_up_calls
 from octavo.scheduler.plan import Capacity, StepPlan
 
-# For what torch's allocator does not see or cannot use: kernels' code, the graphs themselves, fragments.
+# For what torch's allocator does not see or cannot use: kernels' code and fragments.
 UNMEASURED_BYTES = 768 << 20
+# An allowance for what the driver keeps of a graph: 16 launches of 8 KB for each layer.
+GRAPH_BYTES_PER_LAYER = 128 << 10
 
 
 class Runner:
@@ -84,60 +87,78 @@ class Runner:
         if not self._on_gpu:
             return memory.fit(wanted, settings, costs, memory.CPU_BUDGET)
 
-        workspace = self._workspace_bytes(wanted)
+        workspace = self._workspace_bytes(wanted, settings)
         share = int(torch.cuda.mem_get_info()[1] * settings.gpu_memory_utilization) - model.weight_bytes
         budget = min(share, _free_bytes()) - workspace - costs.page - costs.slot
         # A row has marks, biases and a graph's logits: four bytes each for every token of the vocabulary.
         return memory.fit(wanted, settings, replace(costs, row=12 * model.vocab_size), budget)
 
-    def _workspace_bytes(self, wanted: Capacity) -> int:
-        """What steps need besides weights and pools, measured on the largest ones."""
+    def _workspace_bytes(self, wanted: Capacity, settings: CoreSettings) -> int:
+        """What steps and graphs need besides weights and pools, measured on the largest ones."""
         model = self._model
         memory.allocate_pools(model.caches(), 1, 1, wanted.page_size, model.device)
         executor = Executor(model, replace(wanted, rows=1))
-        peaks = []
+        # Graphs keep their own memory, so the largest of each kind counts beside the largest eager step.
+        steps = [(wanted.rows - 1, wanted.step_tokens - wanted.rows + 1), (wanted.rows, 0)]
+        retained, peaks = 0, []
+        if not settings.enforce_eager:
+            shapes = graph_shapes(wanted)
+            tokens = max(shape.tokens for shape in shapes if shape.chunks)
+            steps.append((0, tokens))
+            retained = len(shapes) * len(model.layers) * GRAPH_BYTES_PER_LAYER
+            retained += tokens * model.hidden_size * model.dtype.itemsize
 
         def measure() -> None:
-            # Graphs keep their own memory, so a decode step counts beside the largest step.
-            for rows, tokens in (wanted.rows, 0), (wanted.rows - 1, wanted.step_tokens - wanted.rows + 1):
+            for decoding, prefilling in steps:
                 torch.cuda.reset_peak_memory_stats()
                 before = torch.cuda.memory_allocated()
-                executor.launch(padding_plan(wanted, rows, tokens, long=True))
+                executor.launch(padding_plan(wanted, decoding, prefilling))
                 peaks.append(torch.cuda.max_memory_allocated() - before)
 
         dry_run(measure)
         logprobs = 12 * max(PIECE_ROWS, wanted.rows) * model.vocab_size
-        return sum(peaks) * 5 // 4 + logprobs + UNMEASURED_BYTES
+        return sum(peaks) * 5 // 4 + retained + logprobs + UNMEASURED_BYTES
 
     def _warm_up(self, settings: CoreSettings, progress: Callable[[int, int], None]) -> None:
-        model, capacity, executor = self._model, self.capacity, self.executor
+        model, executor = self._model, self.executor
         if model.backend.name == "reference":
             if not settings.enforce_eager:
-                warn_once("decoding runs without CUDA graphs: backend 'reference' reads sizes on the host")
+                warn_once("steps run without CUDA graphs: backend 'reference' reads sizes on the host")
             return
-        calls = warm_up_calls(executor, eager_decode=settings.enforce_eager)
-        sizes = [] if settings.enforce_eager else bucket_sizes(capacity.rows)[::-1]
-        total = 2 * len(calls) + len(sizes)
+        calls = warm_up_calls(executor)
+        shapes = [] if settings.enforce_eager else graph_shapes(self.capacity)
+        total = 2 * len(calls) + len(shapes)
+        executor.graphs = graphs = None
 
-        def compile_all() -> None:
-            for size in sizes:
-                executor.launch(padding_plan(capacity, size, 0, long=True))
-            for done, call in enumerate(calls):
+        def call_all(first: int) -> None:
+            for done, call in enumerate(calls, first):
                 progress(done, total)
                 call()
 
-        dry_run(compile_all)
-        if sizes:
-            executor.graphs = DecodeGraphs(capacity.rows, model.vocab_size, model.device)
-            for done, size in enumerate(sizes, len(calls)):
+        began = time.perf_counter()
+        dry_run(lambda: call_all(0))
+        compiled = time.perf_counter()
+        if shapes:
+            torch.cuda.empty_cache()
+            graphs = Graphs(model, shapes, Recorder(model.device))
+            for done, shape in enumerate(capture_order(shapes), len(calls)):
                 progress(done, total)
-                executor.graphs.capture(size, functools.partial(executor.decode, max_length=capacity.max_model_len))
-        # These load the kernels. They come last, since a capture empties torch's cache of memory.
-        for done, call in enumerate(calls, len(calls) + len(sizes)):
-            progress(done, total)
-            call()
+                graphs.capture(shape, executor.run)
+            torch.cuda.synchronize()
+            torch.cuda.empty_cache()
+        captured = time.perf_counter()
+        # These load the remaining kernels, and leave the memory of eager steps in torch's cache.
+        call_all(len(calls) + len(shapes))
         torch.cuda.synchronize()
+        executor.graphs = graphs
         progress(total, total)
+        logger.info(
+            "the warm-up took %.1f s to compile, %.1f s to capture %d graphs and %.1f s to run eager steps",
+            compiled - began,
+            captured - compiled,
+            len(shapes),
+            time.perf_counter() - captured,
+        )
 
 
 def _free_bytes() -> int:
