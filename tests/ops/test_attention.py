@@ -6,8 +6,8 @@ import torch
 
 from octavo.formats import FP8
 from octavo.log import warn_once
-from octavo.ops import unified_attention
-from octavo.ops.attention import work
+from octavo.ops import hardware, unified_attention
+from octavo.ops.attention import reference, work
 from tests.support.attention import Case
 from tests.support.measures import ALL_BACKENDS, PORTABLE, relative_error
 
@@ -47,8 +47,27 @@ def test_other_layouts_and_dtypes(device, backend, options):
     assert relative_error(case.run(backend), case.exact()[0]) < case.tolerance
 
 
+@pytest.mark.parametrize("window", [None, 70])
+@pytest.mark.parametrize(
+    "options",
+    [dict(dtype=FP8, page_size=16, plain=True), dict(dtype=FP8, q_dtype=BF16), dict(page_size=48, plain=True)],
+    ids=str,
+)
+def test_prefill_on_a_repacked_cache(device, options, window, monkeypatch):
+    """The copy is a portable kernel, so without a Hopper GPU the reference attends to it."""
+    repack = pytest.importorskip("octavo.ops.attention.hopper.repack")
+    case = Case(device, [(200, 333), (0, 9), (1, 129), (150, 150)], **options)
+    if hardware.describe(device).architecture == "sm_90":
+        out = case.run("hopper", window=window)
+    else:
+        attend = reference.attend
+        monkeypatch.setattr(reference, "attend", lambda problem: attend(repack.repack(problem)))
+        out = case.run("reference", window=window)
+    assert relative_error(out, case.exact(window=window)[0]) < case.tolerance
+
+
 @pytest.mark.hopper
-@pytest.mark.parametrize("page_size", [64, 256])
+@pytest.mark.parametrize("page_size", [128, 256])
 def test_hopper_reads_plain_16_bit_caches(device, page_size):
     case = Case(device, MIXED, dtype=torch.float16, head_dim=128, plain=True, page_size=page_size)
     assert relative_error(case.run("hopper", torch.float16), case.exact()[0]) < 0.001

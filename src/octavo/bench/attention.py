@@ -34,12 +34,15 @@ class Workload:
     kv_dtype: torch.dtype = FP8
     v_mean: float = 0.0
     q_spread: float = 1.0
-    page_size: int = 128
+    plain: bool = False  # vLLM's layout, with pages of 16 tokens
 
     def __post_init__(self) -> None:
         query_heads, kv_heads, head_dim = self.heads
-        pages = self.batch * self.keys // self.page_size
-        self.k, self.v = allocate_kv_cache(pages, self.page_size, kv_heads, head_dim, self.kv_dtype, self.device)
+        page_size = 16 if self.plain else 128
+        pages = self.batch * self.keys // page_size
+        self.k, self.v = allocate_kv_cache(pages, page_size, kv_heads, head_dim, self.kv_dtype, self.device)
+        if self.plain:
+            self.k, self.v = self.k.contiguous(), self.v.contiguous()
         self.k.copy_(torch.empty_like(self.k, dtype=BF16).normal_())
         self.v.copy_(torch.empty_like(self.v, dtype=BF16).normal_(self.v_mean))
         self.out = torch.empty(self.batch * self.queries, query_heads, head_dim, dtype=BF16, device=self.device)
@@ -91,6 +94,7 @@ def _prefill(
     case = f"prefill, {heads[0]}/{heads[1]} heads of {heads[2]}, {queries} on {keys}"
     ours = {
         "octavo FP8": Workload(device, heads, 1, queries, keys),
+        "octavo FP8, plain cache": Workload(device, heads, 1, queries, keys, plain=True),
         "octavo BF16": Workload(device, heads, 1, queries, keys, BF16, BF16),
     }
     errors = {name: require_correct(f"{name} {case}", load.error(), ERROR_LIMIT) for name, load in ours.items()}

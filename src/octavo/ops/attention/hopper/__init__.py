@@ -5,6 +5,7 @@ from torch import Tensor
 
 from octavo.formats import FP8
 from octavo.ops.attention import work
+from octavo.ops.attention.hopper import repack
 from octavo.ops.attention.hopper.cache import describe_cache
 from octavo.ops.attention.hopper.kernel import GROUP_ROWS, attention_kernel
 from octavo.ops.attention.problem import Problem
@@ -17,22 +18,35 @@ HEAD_DIMS = (64, 128, 256)
 
 
 def refusal(problem: Problem, backend: Backend) -> str | None:
-    q, k, v = problem.q, problem.k, problem.v
-    if q.dtype != k.dtype or q.dtype == torch.float32:
-        return f"it takes FP8, BF16 or FP16 throughout, not {dtype_name(q.dtype)} queries on {dtype_name(k.dtype)} keys"
+    q = problem.q
+    if q.dtype == torch.float32:
+        return "it takes no float32 queries"
+    if q.dtype == FP8 and problem.k.dtype != FP8:
+        return f"it takes no FP8 queries on {dtype_name(problem.k.dtype)} keys"
     if q.shape[2] not in HEAD_DIMS:
         return f"it takes head sizes of {HEAD_DIMS}, not {q.shape[2]}"
+    obstacle = _cache_obstacle(problem, backend)
+    return None if obstacle is None or repack.pays(problem) else f"{obstacle}, and a copy of the cache would not pay"
+
+
+def _cache_obstacle(problem: Problem, backend: Backend) -> str | None:
+    """Why the kernel cannot read the cache in place."""
+    q, k, v = problem.q, problem.k, problem.v
+    if q.dtype != k.dtype:
+        return f"{dtype_name(q.dtype)} queries meet an FP8 cache"
     keys = _tile(problem, backend)["keys"]
     if k.shape[1] % keys:
-        return f"it takes pages of a multiple of {keys} tokens, not {k.shape[1]}"
+        return f"pages of {k.shape[1]} tokens are no multiple of {keys}"
     if k.dtype == FP8 and not (k.transpose(1, 2).is_contiguous() and v.permute(0, 2, 3, 1).is_contiguous()):
-        return "it takes FP8 caches in the layout of allocate_kv_cache"
-    if k.dtype != FP8 and not (_aligned(k) and _aligned(v)):
-        return "it takes caches whose heads are contiguous and start on multiples of 16 bytes"
+        return "the FP8 cache is not in the layout of allocate_kv_cache"
+    if not (_aligned(k) and (k.dtype == FP8 or _aligned(v))):
+        return "the cache's heads are not contiguous or do not start on multiples of 16 bytes"
     return None
 
 
 def attend(problem: Problem, backend: Backend) -> None:
+    if _cache_obstacle(problem, backend):
+        problem = repack.repack(problem)
     tile = _tile(problem, backend)
     divided = work.divide(problem, tile["warpgroups"] * GROUP_ROWS.value, tile["keys"], tile["programs"])
     fold = tile["fold"] // tile["keys"] if problem.k.dtype == FP8 else 0

@@ -95,7 +95,7 @@ def low_bytes(count):
 def clear_stale(values, first_live, end_live):
     """Zero a V tile outside of the live keys: what it holds there may be NaN, which no weight of zero cancels.
 
-    Two warpgroups may do this at once, since they write the same bytes.
+    Several warpgroups may do this at once, since they write the same bytes.
     """
     ROWS: gl.constexpr = values.shape[0]
     WORDS: gl.constexpr = values.shape[1] * values.dtype.primitive_bitwidth // 32

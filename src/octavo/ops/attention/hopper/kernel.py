@@ -1,4 +1,4 @@
-"""Attention on Hopper. One warp loads K and V; one or two warpgroups attend with 64 rows each."""
+"""Attention on Hopper. One warp loads K and V; up to three warpgroups attend with 64 rows each."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -194,20 +194,17 @@ def attention_kernel(
 
     options = q_scale, alibi_slopes, sinks, q_descale, k_descale, v_descale, output_scale, softmax_scale, softcap
     common = (ones, k_ring, v_ring), (q, q_strides), outputs, (lse, partial_lse), options, context, bounds, end
-    first = allocate_own(K, HEAD_DIM), (start, count, first_row)
-    rings, pages = (k_ring, v_ring), (page_table + sequence.to(gl.int64) * table_stride, begin, end)
-    if WARPGROUPS == 1:
-        gl.warp_specialize(
-            [(attend, (first, common, GROUP, FOLD)), (load_tiles, (K, V, rings, pages, PAGE))], [1], [24]
-        )
-    else:
-        second = allocate_own(K, HEAD_DIM), (start, count, first_row + GROUP_ROWS)
-        gl.warp_specialize(
-            [
-                (attend, (first, common, GROUP, FOLD)),
-                (attend, (second, common, GROUP, FOLD)),
-                (load_tiles, (K, V, rings, pages, PAGE)),
-            ],
-            [4, 1],
-            [240, 24],
-        )
+    warpgroups = ()
+    for i in gl.static_range(WARPGROUPS):
+        warpgroups += ((allocate_own(K, HEAD_DIM), (start, count, first_row + i * GROUP_ROWS)),)
+    pages = page_table + sequence.to(gl.int64) * table_stride, begin, end
+    gl.warp_specialize(
+        [
+            (attend, (warpgroups[0], common, GROUP, FOLD)),
+            (load_tiles, (K, V, (k_ring, v_ring), pages, PAGE)),
+            (attend, (warpgroups[1 % WARPGROUPS], common, GROUP, FOLD)),
+            (attend, (warpgroups[2 % WARPGROUPS], common, GROUP, FOLD)),
+        ][: WARPGROUPS + 1],
+        [1, 4, 4][:WARPGROUPS],
+        [24, 240 if WARPGROUPS == 2 else 160, 160][:WARPGROUPS],
+    )
