@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs
 """The gates on a CPU. A task is one token."""
 
 import functools

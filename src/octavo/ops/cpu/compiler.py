@@ -22,13 +22,19 @@ def compile_function(function: Callable[..., Any], arguments: int) -> Any:
     # numba names cache files after the function, and notices changes to the function's own file alone.
     function.__qualname__ = "_".join([function.__name__, *(str(int(value)) for value in constants), _shared_digest()])
     signature = numba.int64(*[numba.int64] * arguments)
-    logger.debug("loading or compiling the CPU kernel %s", function.__qualname__)
     try:
-        return numba.cfunc(signature, cache=True, **_OPTIONS)(function)
+        compiled = numba.cfunc(signature, cache=True, **_OPTIONS)(function)
     except (OSError, RuntimeError):
         compiled = numba.cfunc(signature, **_OPTIONS)(function)
         warn_once("the CPU kernels compile at every start; set NUMBA_CACHE_DIR to a folder that can be written")
-        return compiled
+    if not compiled.cache_hits:
+        _announce_compilation()
+    return compiled
+
+
+@functools.cache
+def _announce_compilation() -> None:
+    logger.info("compiling CPU kernels, which takes some seconds; later runs load them from disk")
 
 
 @functools.cache

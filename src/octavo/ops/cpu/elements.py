@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs
 """How kernels reach memory. An address is an integer, and a kind, known when compiling, says what lies there."""
 
 import numpy as np

@@ -16,8 +16,6 @@ from octavo.log import logger, warn_once
 from octavo.ops.cpu import workers
 from octavo.ops.cpu.compiler import compile_function
 
-Argument = Tensor | int | float | None
-
 # While this holds a list of words, launches are also appended to it.
 recorded: contextvars.ContextVar["array[int] | None"] = contextvars.ContextVar("recorded", default=None)
 # By address. A kernel's code lives as long as its object.
@@ -32,7 +30,7 @@ class Kernel:
         self._address: int = self._compiled.address
         _kernels[self._address] = self
 
-    def __call__(self, tasks: int, *arguments: Argument) -> None:
+    def __call__(self, tasks: int, *arguments: object) -> None:
         """Tensors arrive as addresses, None as 0, and floats as their FP32 bits."""
         launch = array("q", [self._address, tasks, *map(_word, arguments)])
         launch.frombytes(bytes(8 * (workers.LAUNCH_WORDS - len(launch))))
@@ -92,14 +90,16 @@ def run(launches: "array[int]", most_threads: int) -> None:
         raise ValueError(_kernels[job[workers.FAILED_KERNEL]].failure)
 
 
-def _word(argument: Argument) -> int:
+def _word(argument: object) -> int:
     if type(argument) is int:
         return argument
     if isinstance(argument, Tensor):
         return argument.data_ptr()
     if isinstance(argument, float):
         return struct.unpack("i", struct.pack("f", argument))[0]
-    return argument or 0
+    if argument is not None:
+        raise TypeError(f"a kernel takes tensors, integers, floats and None, not {type(argument).__name__}")
+    return 0
 
 
 @functools.cache

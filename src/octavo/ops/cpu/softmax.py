@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs
 """A softmax that takes its scores a block at a time.
 
 A query's running state is `width` weighted values, then the highest score so far, then the sum of the weights.

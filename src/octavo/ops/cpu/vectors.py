@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs
 """The inner loops of products and attention, in LLVM's portable vectors. Strides and steps count bytes.
 
 Floats meet FP32 inputs. INT8 meets INT16 inputs, since one instruction multiplies and adds pairs of those.
@@ -15,6 +16,8 @@ RUN = 16
 # With 16 columns, as many sums as AVX2's registers hold.
 TILE_TOKENS = 6
 _FUSED = ("contract",)
+# Three rounds that reduce 8 vectors to one of their sums: these lanes of a pair meet those a distance on.
+_FOLDS = [([0, 2, 8, 10, 4, 6, 12, 14], 1)] * 2 + [([0, 1, 2, 3, 8, 9, 10, 11], 4)]
 
 
 @intrinsic(prefer_literal=True)
@@ -46,12 +49,8 @@ def add_dots(typing, kind, tokens, sums, factor, x, x_stride, w, w_stride, w_ste
                             _add_products(builder, total, *pair)
         # Lanes meet as floats, since their total could overflow 32 bits.
         vectors = [_as_floats(builder, builder.load(total)) for total in totals]
-        for lanes in (
-            ([0, 2, 8, 10, 4, 6, 12, 14], 1),
-            ([0, 2, 8, 10, 4, 6, 12, 14], 1),
-            ([0, 1, 2, 3, 8, 9, 10, 11], 4),
-        ):
-            picks = lanes[0], [lane + lanes[1] for lane in lanes[0]]
+        for lanes, distance in _FOLDS:
+            picks = lanes, [lane + distance for lane in lanes]
             pairs = zip(vectors[::2], vectors[1::2], strict=True)
             vectors = [builder.fadd(*(_pick(builder, a, pick, b) for pick in picks)) for a, b in pairs]
         _add_to(builder, sums, builder.fmul(vectors[0], _splat(builder, factor, 8)))
@@ -74,7 +73,7 @@ def transpose_runs(typing, kind, panel, factor, w, w_stride):
             squares = [[builder.bitcast(run, ir.VectorType(f32, 8)) for run in runs]]
         else:
             scaled = [_halves(builder, builder.fmul(run, _splat(builder, factor, RUN))) for run in runs]
-            squares = zip(*scaled, strict=True)
+            squares = [[halves[half] for halves in scaled] for half in range(2)]
         lines = [line for square in squares for line in _transpose(builder, square)]
         for index, line in enumerate(lines):
             builder.store(line, pointer(builder, _at(builder, panel, (index, 64)), line.type), align=1)

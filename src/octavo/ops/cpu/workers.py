@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs
 """The native loop in which threads work through a list of launches.
 
 Each thread has a contiguous share of a launch's tasks, which keeps its reads sequential, and then takes from the

@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs
 """A GDN layer's decode step on a CPU: the convolution, and then one token of the rule for each row."""
 
 import functools

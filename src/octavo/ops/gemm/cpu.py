@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs
 """Products on a CPU. Weights are read as they are stored; inputs are FP32, or INT16 where the weights are INT8."""
 
 import functools

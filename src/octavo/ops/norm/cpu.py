@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs
 """The norms on a CPU. A task is one token."""
 
 import functools

@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs
 """Norms, rotation and the cache write on a CPU. A task is one token."""
 
 import functools

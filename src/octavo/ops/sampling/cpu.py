@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs
 """The sampler on a CPU. A task is one row; each filter comes down to a lowest score, which bisection finds."""
 
 import functools
@@ -123,7 +124,7 @@ def _ranked(rank):
 
 @device_function
 def _weigh(scores, weights, size, floor):
-    total = 0.0
+    total = np.float64(0)
     for token in range(size):
         weight = load(F32, weights, token)
         total += weight if load(F32, scores, token) >= floor else np.float32(0)

@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs
 """One query for each sequence. A task scans a part of the keys for a few heads; a second kernel merges the parts."""
 
 import functools

@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs
 """Many queries for each sequence. A task passes the keys of one KV head over a block of its (token, head) pairs."""
 
 import functools
