@@ -154,6 +154,12 @@ def test_a_stop_token_stays_in_the_ids_but_not_in_the_text(llm, spelling):
     assert (output.finish_reason, output.stop_reason) == ("stop", free.token_ids[3])
 
 
+def test_a_stop_string_may_name_a_special_token(llm, tokenizer):
+    token = tokenizer.convert_tokens_to_ids("<|im_start|>")
+    output = completion(llm, "Hi", replace(GREEDY, logit_bias={token: 100}, stop=["<|im_end|>", "<|im_start|>"]))
+    assert (output.token_ids, output.finish_reason, output.stop_reason) == ([token], "stop", "<|im_start|>")
+
+
 def test_eos_is_any_that_the_config_the_generation_config_or_the_tokenizer_names(tmp_path, folder):
     copy = shutil.copytree(folder, tmp_path / "model")
     edit_config(copy, text_config=json.loads((copy / "config.json").read_text())["text_config"] | {"eos_token_id": 10})

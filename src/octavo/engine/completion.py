@@ -25,7 +25,7 @@ class Completion:
             self._length += 1
             if finish_reason == "stop" and self._length - before == len(update.token_ids):
                 # A stop token stays in the ids, but not in the text.
-                stop_reason = token if token in (self._request.params.stop_token_ids or ()) else None
+                stop_reason = self._request.stop_tokens[token]
             elif self._detokenizer:
                 may_stop = self._length > self._request.params.min_tokens
                 text += self._scanner.add(self._detokenizer.add(token), may_stop=may_stop)

@@ -23,7 +23,7 @@ class Request:
     prompt_token_ids: list[int]
     params: SamplingParams
     max_tokens: int  # what the context leaves of `params.max_tokens`
-    stop_token_ids: frozenset[int]  # with EOS, unless it is ignored
+    stop_tokens: Mapping[int, str | int | None]  # each with its `stop_reason`; with EOS, unless it is ignored
 
 
 @dataclass(frozen=True)
@@ -80,8 +80,16 @@ class RequestBuilder:
         for name in ("logprobs", "prompt_logprobs"):
             integer(name, getattr(params, name) or 0, 0, self.vocab_size)
         room = self.max_model_len - len(token_ids)
-        stops = frozenset(params.stop_token_ids or ()) | (frozenset() if params.ignore_eos else self.eos_token_ids)
-        return Request(prompt, token_ids, params, min(params.max_tokens or room, room), stops)
+        return Request(prompt, token_ids, params, min(params.max_tokens or room, room), self._stop_tokens(params))
+
+    def _stop_tokens(self, params: SamplingParams) -> dict[int, str | int | None]:
+        reasons: dict[int, str | int | None] = {} if params.ignore_eos else dict.fromkeys(self.eos_token_ids)
+        # The text omits special tokens, so a stop string that names one would never be found there.
+        special = self.tokenizer.special_tokens if self.tokenizer else {}
+        for stop in params.stop or ():
+            if special.get(stop, self.vocab_size) < self.vocab_size:
+                reasons[special[stop]] = stop
+        return reasons | {token: token for token in params.stop_token_ids or ()}
 
     def _prompt_token_ids(self, ids: Any) -> list[int]:
         ids = plain(ids)

@@ -83,7 +83,7 @@ class Service:
                         params,
                         max_tokens=request.max_tokens,
                         seed=completion_seed(seed, index),
-                        stop_token_ids=request.stop_token_ids,
+                        stop_token_ids=frozenset(request.stop_tokens),
                     )
                     self._live[request_id] = _Live(subscription, position, completion)
                     subscription.unfinished.add(request_id)

@@ -32,8 +32,8 @@ class Tokenizer:
         self._backend = pretrained.backend_tokenizer
         self._backend.no_truncation()
         self._backend.no_padding()
-        added = self._backend.get_added_tokens_decoder().values()
-        self.special_tokens: list[str] = [token.content for token in added if token.special]
+        added = self._backend.get_added_tokens_decoder().items()
+        self.special_tokens: dict[str, int] = {token.content: token_id for token_id, token in added if token.special}
         self._anchor: list[int] = self.encode("a", add_special_tokens=False)
         self._anchor_length = len(self._backend.decode(self._anchor))
         self._bytes: dict[int, bytes] = {}
