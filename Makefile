@@ -4,6 +4,8 @@ INSTALLED := .venv/installed
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= Explain in two sentences why the sky is blue.
 export MODEL PROMPT
+# With an NVIDIA GPU, the release that the kernels are measured on.
+TORCH ?= $(if $(shell command -v nvidia-smi),2.11.0,2.13.0)
 
 .PHONY: run test lint
 
@@ -22,7 +24,7 @@ lint: $(INSTALLED)
 # A CUDA build of torch brings the Triton that it needs. Beside a CPU build we take the release that we tune on.
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet torch==2.13.0
+	$(BIN)/pip install --quiet torch==$(TORCH)
 	$(BIN)/pip show --quiet triton 2>/dev/null || $(BIN)/pip install --quiet "triton==3.6.0; sys_platform == 'linux'"
 	$(BIN)/pip install --quiet --editable ".[dev]"
 	touch $@

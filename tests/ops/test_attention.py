@@ -131,9 +131,9 @@ def test_any_number_of_splits_gives_the_same(device, backend, splits, monkeypatc
 
 
 def test_keys_are_split_only_when_queries_are_few():
-    assert work.count_splits(programs=4, key_tiles=128, at_once=132) > 30
-    assert work.count_splits(programs=4, key_tiles=1, at_once=132) == 1
-    assert work.count_splits(programs=1536, key_tiles=128, at_once=132) == 1
+    assert work.count_splits(programs=4, key_tiles=128, at_once=132, waves=4) > 30
+    assert work.count_splits(programs=4, key_tiles=1, at_once=132, waves=4) == 1
+    assert work.count_splits(programs=1536, key_tiles=128, at_once=132, waves=4) == 1
 
 
 @pytest.mark.parametrize("backend", ALL_BACKENDS)

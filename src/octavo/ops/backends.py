@@ -12,7 +12,7 @@ from octavo.ops import hardware, tiles
 
 NAMES = ("auto", "reference", "cpu", "triton", "hopper")
 # Gluon's API moves between releases; the Hopper kernels are known to build on these.
-GLUON_RELEASES = ("3.6",)
+GLUON_RELEASES = ("3.6", "3.7", "3.8", "3.9")
 
 Implementation = Literal["reference", "cpu", "triton", "hopper"]
 Refusal = Callable[[], str | None]

@@ -44,15 +44,17 @@ def divide(problem: Problem, rows: int, keys: int, programs_per_multiprocessor: 
     row_tiles = sequences if one_tile_each else len(q) * problem.group // rows + sequences
     key_tiles = triton.cdiv(min(problem.max_length, problem.window + rows), keys)
     at_once = hardware.describe(q.device).multiprocessors * programs_per_multiprocessor
-    splits = count_splits(row_tiles * kv_heads, min(key_tiles, TYPICAL_KEY_TILES), at_once)
+    # Full tiles write so many partial results that splitting them pays only while multiprocessors would idle.
+    waves = 4 if one_tile_each else 1
+    splits = count_splits(row_tiles * kv_heads, min(key_tiles, TYPICAL_KEY_TILES), at_once, waves)
     partial = torch.empty((splits if splits > 1 else 0, *q.shape), dtype=torch.float32, device=q.device)
     return Work((row_tiles, kv_heads, splits), one_tile_each, partial, partial.new_empty(partial.shape[:-1]))
 
 
 @functools.lru_cache(maxsize=4096)
-def count_splits(programs: int, key_tiles: int, at_once: int) -> int:
-    """The number of splits that ends soonest, when programs run in waves of `at_once`."""
-    most = max(1, min(MAX_SPLITS.value, key_tiles, 4 * at_once // programs))
+def count_splits(programs: int, key_tiles: int, at_once: int, waves: int) -> int:
+    """The number of splits that ends soonest, when programs run in at most so many `waves` of `at_once`."""
+    most = max(1, min(MAX_SPLITS.value, key_tiles, waves * at_once // programs))
 
     def duration(splits: int) -> float:
         return triton.cdiv(programs * splits, at_once) * (key_tiles / splits + OVERHEAD_TILES)

@@ -18,6 +18,7 @@ from octavo.ops.device_code import await_inputs, launch
 from octavo.ops.gdn.device_code import load_state, store_state
 from octavo.ops.gdn.portable.chunked import ANSWER, CARRY, FACTORS, RECALL, WRITE, Prepared
 from octavo.ops.gdn.problem import Problem
+from octavo.ops.gluon import barrier
 
 # Both the tokens of a chunk and the value columns of a program: the rows of one matrix instruction.
 TILE = gl.constexpr(64)
@@ -140,7 +141,7 @@ def _hopper_scan(
         # Past the barrier, this chunk has arrived for every warp, and none still reads the stage of the last one.
         # As in the pipelines that Triton itself builds from these copies, no proxy fence follows them.
         async_copy.wait_group(STAGES - 2)
-        gl.thread_barrier()
+        barrier()
 
         recalled = warpgroup_mma(rounded, k_tile.permute((1, 0)), unused, use_acc=False, is_async=True)
         result = warpgroup_mma(rounded, q_tile.permute((1, 0)), unused, use_acc=False, is_async=True)
@@ -160,7 +161,7 @@ def _hopper_scan(
 
         # V has been read, so its buffer serves to transpose the output.
         v_tile.permute((1, 0)).store(warpgroup_mma_wait(1, [result]).to(dtype))
-        gl.thread_barrier()
+        barrier()
         pointers, live = _rows(out + gl.cast(chunk, gl.int64) * (TILE * HV * DV), HV * DV, length - chunk * TILE, TILE)
         gl.store(pointers, v_tile.load(_row_layout(TILE)), live)
         state = warpgroup_mma_wait(0, [state])

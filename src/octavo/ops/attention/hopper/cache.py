@@ -12,7 +12,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from octavo.formats import FP8
-from octavo.ops.gluon import barrier, describe, tma_load
+from octavo.ops.gluon import barrier, describe, reinterpret, tma_load
 
 
 def describe_cache(k: Tensor, v: Tensor, keys: int) -> tuple[TensorDescriptor, TensorDescriptor]:
@@ -41,7 +41,7 @@ def copy_tile(CACHE, at, tiles, landed, free, count):
     mbarrier.wait(free.index(stage), (count // STAGES & 1) ^ 1)
     mbarrier.expect(landed.index(stage), CACHE.block_type.nbytes)
     tma_load(
-        CACHE, at, landed.index(stage), tiles.index(stage)._reinterpret(CACHE.dtype, CACHE.block_shape, CACHE.layout)
+        CACHE, at, landed.index(stage), reinterpret(tiles.index(stage), CACHE.dtype, CACHE.block_shape, CACHE.layout)
     )
 
 
@@ -101,7 +101,7 @@ def clear_stale(values, first_live, end_live):
     WORDS: gl.constexpr = values.shape[1] * values.dtype.primitive_bitwidth // 32
     PIECE: gl.constexpr = 2048 // WORDS  # rows that take 16 registers
     LAYOUT: gl.constexpr = gl.BlockedLayout([1, 4], [4, 8], [4, 1], [1, 0])
-    words = values._reinterpret(gl.int32, [ROWS, WORDS], gl.NVMMASharedLayout(128, 32))
+    words = reinterpret(values, gl.int32, [ROWS, WORDS], gl.NVMMASharedLayout(128, 32))
     for i in gl.static_range(ROWS // PIECE):
         if values.dtype.is_fp8():  # stored transposed, four keys to a word
             keys = 4 * gl.arange(0, WORDS, gl.SliceLayout(0, LAYOUT))[None, :]

@@ -9,7 +9,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from octavo.ops.gemm.product import Product
-from octavo.ops.gluon import describe, describe_matrix, tma_load
+from octavo.ops.gluon import describe, describe_matrix, reinterpret, tma_load
 
 
 def describe_weights(product: Product, rows: int, depth: int) -> TensorDescriptor:
@@ -41,6 +41,6 @@ def as_operand(buffer):
     if len(buffer.shape) == 3:
         ROWS: gl.constexpr = buffer.shape[1] * 16
         DEPTH: gl.constexpr = buffer.shape[0] * 16
-        return buffer._reinterpret(buffer.dtype, [ROWS, DEPTH], unswizzled_layout(ROWS, DEPTH))
+        return reinterpret(buffer, buffer.dtype, [ROWS, DEPTH], unswizzled_layout(ROWS, DEPTH))
     else:
         return buffer
