@@ -31,7 +31,7 @@ class Graph:
         self._buffers, self.obstacle = watcher.buffers, watcher.obstacle
 
     def replay(self) -> None:
-        launch.run(self._launches, torch.get_num_threads())
+        launch.run("octavo::graph", self._launches, torch.get_num_threads())
 
 
 class _Watcher(TorchDispatchMode):

@@ -28,6 +28,7 @@ class Kernel:
     def __init__(self, function: Callable[[int, int], int], failure: str = "") -> None:
         self._compiled, self.failure = compile_function(function, 2), failure
         self._address: int = self._compiled.address
+        self._name = f"octavo::{function.__name__}"
         _kernels[self._address] = self
 
     def __call__(self, tasks: int, *arguments: object) -> None:
@@ -36,7 +37,7 @@ class Kernel:
         launch.frombytes(bytes(8 * (workers.LAUNCH_WORDS - len(launch))))
         if (recording := recorded.get()) is not None:
             recording.extend(launch)
-        run(launch, tasks)
+        run(self._name, launch, tasks)
 
 
 class Crowding:
@@ -70,8 +71,13 @@ class Crowding:
 _crowding = Crowding()
 
 
-def run(launches: "array[int]", most_threads: int) -> None:
-    """Run `launches` in order, without the GIL."""
+def run(name: str, launches: "array[int]", most_threads: int) -> None:
+    """Run `launches` in order, without the GIL. Torch's profiler shows them as an op of this `name`."""
+    with torch._C._profiler._RecordFunctionFast(name):
+        _run(launches, most_threads)
+
+
+def _run(launches: "array[int]", most_threads: int) -> None:
     work, parallel = _worker(), _openmp()
     began = time.perf_counter()
     threads = _crowding.threads(max(1, min(most_threads, torch.get_num_threads())), began) if parallel else 1
