@@ -1,13 +1,14 @@
 """The `octavo` command. Commands import the engine only when they run, so that help and usage errors are quick."""
 
 import io
+import os
 import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import typer
 
-from octavo.cli import bench, text
+from octavo.cli import ablations, bench, text, tune
 from octavo.cli.log import log_to_stderr
 
 # Releases of typer differ in where this class lives, and none exports it.
@@ -21,13 +22,18 @@ app = typer.Typer(
 )
 app.command()(text.generate)
 app.command()(text.chat)
+app.command()(tune.tune)
 benchmarks = typer.Typer(help="Measure kernels and models.", **_PLAIN)
 benchmarks.command()(bench.kernels)
 benchmarks.command()(bench.model)
+benchmarks.command()(ablations.ablations)
 app.add_typer(benchmarks, name="bench")
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    if "OMP_WAIT_POLICY" not in os.environ:
+        # Read when torch is imported. Its threads otherwise spin for milliseconds, and load slowly on busy cores.
+        os.environ.setdefault("GOMP_SPINCOUNT", "10000")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
     try:

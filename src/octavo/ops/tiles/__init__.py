@@ -25,7 +25,7 @@ CARDS = FOLDER / "cards"
 @functools.cache
 def architecture_table(architecture: str) -> Table:
     """The architecture's rules, if it has any, and then those of "default"."""
-    rules = {}
+    rules: dict[str, list[Rule]] = {}
     for file in sorted((FOLDER / architecture).glob("*.json")):
         stored = json.loads(file.read_text(encoding="utf-8"))
         if stored["version"] != VERSION:

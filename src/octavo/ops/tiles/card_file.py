@@ -1,6 +1,7 @@
 """The table of one card, as `octavo tune` writes it. Users copy, edit and keep such files, so nothing is trusted."""
 
 import json
+import math
 import os
 import re
 import reprlib
@@ -123,12 +124,12 @@ def _parse_rule(stored: Any, shipped: Sequence[Rule]) -> Rule:
 
 def _replaced_tiles(rule: Rule, shipped: Sequence[Rule]) -> list[Tile]:
     """The shipped tiles that problems with the rule's traits can get. They show which fields the kernel reads."""
-    tiles = []
+    tiles, answered = [], -1.0  # up to this many tokens, earlier rules leave nothing open
     for other in shipped:
-        if all(rule.when.get(name, value) == value for name, value in other.when.items()):
+        last = other.max_tokens or math.inf
+        if last > answered and all(rule.when.get(name, value) == value for name, value in other.when.items()):
             tiles.append(other.tile)
-        if other.max_tokens is None and other.fits(0, rule.when):
-            break
+            answered = last if other.fits(0, rule.when) else answered
     return tiles
 
 

@@ -1,0 +1,130 @@
+"""`octavo bench ablations`: what each optimization is worth, on against off in one run."""
+
+import gc
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import fields
+from functools import partial
+from typing import Any
+
+import torch
+
+from octavo.bench.ablations import products
+from octavo.bench.ablations.engines import Engines, medians, token_seconds, total_seconds
+from octavo.bench.ablations.sizes import Load, Sizes
+from octavo.bench.measurement import Measurement
+from octavo.engine.config import EngineConfig
+from octavo.engine.startup import Engine, resolve_device
+from octavo.layers.gdn import Gdn
+from octavo.log import logger
+from octavo.ops.backends import Backend
+
+# Decoding needs no larger steps, and smaller ones warm up sooner.
+DECODE_STEP_TOKENS = 256
+FP8_CACHE = {"kv_cache_dtype": "fp8"}
+
+
+def measure(config: EngineConfig, names: Sequence[str], sizes: Sizes) -> Iterator[Measurement]:
+    _check(config)
+    engines, device = Engines(config), resolve_device(config.device)
+    lengths = {
+        "queries": max([*(length + 1 for length in sizes.prompts), *(prompt + out for _, prompt, out in sizes.loads)]),
+        "chunks": sizes.chunked_prompt + 1,
+    }
+    for name in lengths.keys() & names:
+        positions = engines.loaded(**FP8_CACHE if "queries" in names else {}).model.max_positions
+        if lengths[name] > positions:
+            flags = "--prefill and --throughput" if name == "queries" else "--chunk"
+            raise ValueError(f"{name} needs {lengths[name]} positions, and the model has {positions}; lower {flags}")
+    ablations = {
+        "queries": partial(_queries, engines),
+        "packing": partial(_packing, engines),
+        "chunks": partial(_chunks, engines),
+        "padding": partial(products.padding, device, Backend(config.backend)),
+    }
+    for name in names:
+        logger.info("measuring %s", name)
+        gc.collect()  # an earlier engine's graphs, collected during a capture, would spoil it
+        torch.manual_seed(0)
+        yield from ablations[name](sizes)
+
+
+def _check(config: EngineConfig) -> None:
+    for field in fields(config):
+        decided = field.metadata.get("switch") or field.name in ("max_model_len", "max_num_seqs")
+        if decided and getattr(config, field.name) != field.default:
+            raise ValueError(f"the ablations set {field.name} themselves; leave its flag out")
+
+
+def _queries(engines: Engines, sizes: Sizes) -> Iterator[Measurement]:
+    cases = {("queries: first token", f"{length} tokens"): Load(1, length, 1) for length in sizes.prompts}
+    cases |= {("queries: output throughput", "{} x {} in, {} out".format(*load)): load for load in sizes.loads}
+    arms = {"FP8 queries": FP8_CACHE, "16-bit queries": FP8_CACHE | {"query_quantization": "none"}}
+    for (suite, case), seconds in _on_then_off(engines, arms, cases, total_seconds, sizes.repeats):
+        load = cases[suite, case]
+        yield from _rows(suite, case, load.prompt if "first" in suite else load.requests * load.output, seconds)
+
+
+def _packing(engines: Engines, sizes: Sizes) -> Iterator[Measurement]:
+    mixers = [layer.mixer for layer in engines.loaded().model.layers]
+    layers = [mixer for mixer in mixers if isinstance(mixer, Gdn) and len(mixer.apart) > len(mixer.projections.packs)]
+    if not layers:
+        logger.warning("packing is skipped: the model has no GDN layer whose input projections share a format")
+        return
+    yield from products.projections(layers, sizes)
+    cases = {("packing: time per output token", f"batch {load.requests}"): load for load in sizes.decodes}
+    small = {"max_num_batched_tokens": DECODE_STEP_TOKENS}
+    arms = {"packed": small, "separate": small | {"pack_projections": False}}
+    for (suite, case), seconds in _on_then_off(engines, arms, cases, token_seconds, sizes.repeats):
+        yield from _rows(suite, case, cases[suite, case].requests, seconds)
+
+
+def _chunks(engines: Engines, sizes: Sizes) -> Iterator[Measurement]:
+    load, tuned = Load(1, sizes.chunked_prompt, 1), {}
+    cases = {chunk: f"{load.prompt} tokens in chunks of {chunk}" for chunk in sizes.chunks}
+    for chunk, case in cases.items():
+        with engines.running([load], max_num_batched_tokens=chunk) as engine:
+            arms = {"skipped": True, "computed": False}
+            clocks = {name: partial(_prefill_seconds, engine, load, skip) for name, skip in arms.items()}
+            seconds = medians(clocks, sizes.repeats)
+        tuned[chunk] = seconds["skipped"]
+        yield from _rows("chunks: unused logits", case, load.prompt, seconds)
+    for chunk, case in cases.items():
+        with engines.running([load], max_num_batched_tokens=chunk, tuned_tiles=False) as engine:
+            seconds = medians({"default": partial(total_seconds, engine, load)}, sizes.repeats)
+        yield from _rows("chunks: tiles", case, load.prompt, {"tuned": tuned[chunk], **seconds})
+
+
+def _prefill_seconds(engine: Engine, load: Load, skip_unused_logits: bool) -> float:
+    """The switch is read at every step, so both arms share an engine and take turns, which a gain of 1% needs."""
+    runner = engine.service._core._runner
+    assert runner is not None
+    runner.executor.skip_unused_logits = skip_unused_logits
+    before = engine.service.stats()["logit_rows"]
+    seconds = total_seconds(engine, load)
+    if (engine.service.stats()["logit_rows"] - before == 1) != skip_unused_logits:
+        raise RuntimeError("the engine did not follow skip_unused_logits")
+    return seconds
+
+
+def _on_then_off(
+    engines: Engines,
+    arms: Mapping[str, Mapping[str, Any]],
+    cases: Mapping[tuple[str, str], Load],
+    clock: Callable[[Engine, Load], float],
+    repeats: int,
+) -> Iterator[tuple[tuple[str, str], dict[str, float]]]:
+    """Each case with the seconds of both arms. Graphs hold these switches, so each arm has an engine of its own."""
+    seconds: dict[tuple[str, str], dict[str, float]] = {case: {} for case in cases}
+    for arm, changes in arms.items():
+        with engines.running(list(cases.values()), **changes) as engine:
+            for case, load in cases.items():
+                seconds[case] |= medians({arm: partial(clock, engine, load)}, repeats)
+                logger.info("%s, %s, %s: %.4g s", *case, arm, seconds[case][arm])
+                if len(seconds[case]) == len(arms):
+                    yield case, seconds[case]
+
+
+def _rows(suite: str, case: str, tokens: int, seconds: Mapping[str, float]) -> Iterator[Measurement]:
+    (on, on_seconds), (off, off_seconds) = seconds.items()
+    yield Measurement(suite, case, on, on_seconds, tokens / on_seconds, "tok/s", off_seconds / on_seconds, off)
+    yield Measurement(suite, case, off, off_seconds, tokens / off_seconds, "tok/s")

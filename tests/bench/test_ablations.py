@@ -1,0 +1,90 @@
+import json
+import logging
+import sys
+import types
+
+import pytest
+import torch
+
+from octavo.bench import flashinfer
+from octavo.bench.ablations import engines
+from octavo.layers.attention import Attention
+from octavo.layers.gdn import Gdn
+from tests.support.commands import refusal_of, run_octavo
+from tests.support.models import save_random_model
+
+ON_CPU = ["--device", "cpu", "--backend", "reference", "--load-format", "dummy"]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return save_random_model(tmp_path_factory.mktemp("model"), "qwen3_5_text")
+
+
+def test_each_ablation_turns_its_own_switch_off_on_shared_weights(capsys, monkeypatch, tmp_path, folder):
+    started, start = [], engines.start
+
+    def note(loaded):
+        mixers = {type(layer.mixer): layer.mixer for layer in loaded.model.layers}
+        switches = mixers[Attention].query_quantization, mixers[Gdn].pack, loaded.model.backend.tuned
+        started.append((loaded.model, *switches, loaded.config.max_num_batched_tokens))
+        return start(loaded)
+
+    monkeypatch.setattr(engines, "start", note)
+    formats = ["--quantization", "fp8", "--kv-cache-dtype", "fp8"]
+    sizes = ["--prefill", 20, "--throughput", "2x10x3", "--chunk", 8, "--repeats", 1]
+    files = ["--json", tmp_path / "out.json", "--plot", tmp_path / "out.svg"]
+    assert run_octavo(capsys, "bench", "ablations", folder, *ON_CPU, *formats, *sizes, *files).code == 0
+    assert [entry[1:] for entry in started] == [
+        ("per_token", True, True, None),
+        ("none", True, True, None),
+        ("per_token", True, True, 256),
+        ("per_token", False, True, 256),
+        ("per_token", True, True, 8),
+        ("per_token", True, False, 8),
+    ]
+    assert len({entry[0] for entry in started}) == 2
+    measurements = json.loads((tmp_path / "out.json").read_text())["measurements"]
+    rows = {(row["suite"], row["case"], row["contender"]): row for row in measurements}
+    compared = [row for row in measurements if row["baseline"]]
+    assert len({row["suite"] for row in compared}) == 7
+    for row in compared:
+        off = rows[row["suite"], row["case"], row["baseline"]]
+        assert row["ratio"] == pytest.approx(off["seconds"] / row["seconds"])
+    throughput = rows["queries: output throughput", "2 x 10 in, 3 out", "FP8 queries"]
+    assert throughput["rate"] * throughput["seconds"] == pytest.approx(6)
+    assert "16 tokens in chunks of 8" in (tmp_path / "out.svg").read_text()
+
+
+def test_a_model_with_nothing_to_pack_says_so(capsys, folder):
+    flags = [*ON_CPU, "--only", "packing", "--quantization", "fp8_block"]
+    code, out, err = run_octavo(capsys, "bench", "ablations", folder, *flags)
+    assert (code, out) == (0, "")
+    assert "packing is skipped" in err
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--only", "tiles"], "--only must be one of"),
+        (["--throughput", "4x600"], "of the form 4x61440x600"),
+        (["--no-tuned-tiles"], "set tuned_tiles themselves"),
+        (["--only", "chunks", "--chunk", 4096], "needs 8193 positions"),
+    ],
+)
+def test_mistakes_are_refused(capsys, folder, flags, cause):
+    assert cause in refusal_of(capsys, "bench", "ablations", folder, *ON_CPU, *flags)
+
+
+@pytest.mark.parametrize("queries", [1, 16])
+def test_a_peer_that_fails_is_logged_and_skipped(monkeypatch, caplog, queries):
+    def fail(*arguments, **options):
+        raise RuntimeError("no nvcc")
+
+    broken = types.SimpleNamespace(BatchPrefillWithPagedKVCacheWrapper=fail, xqa_batch_decode_with_kv_cache=fail)
+    for name in "flashinfer", "flashinfer.decode":
+        monkeypatch.setitem(sys.modules, name, broken)
+    monkeypatch.setattr(flashinfer, "WORKSPACE_BYTES", 16)
+    with caplog.at_level(logging.WARNING, "octavo"):
+        assert list(flashinfer.compare(torch.device("cpu"), (2, 1, 64), 1, queries, 128)) == []
+    assert "no nvcc" in caplog.text

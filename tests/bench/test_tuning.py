@@ -1,0 +1,155 @@
+import itertools
+import json
+import logging
+import random
+from functools import partial
+
+import pytest
+import torch
+
+from octavo import LLM, SamplingParams
+from octavo.bench.tuning import candidates, tuner
+from octavo.bench.tuning.candidates import Lookup
+from octavo.bench.tuning.race import race, timer
+from octavo.bench.tuning.trials import Case, Trial
+from octavo.ops import hardware, tiles
+from octavo.ops.backends import Backend
+from octavo.ops.tiles import card_file
+from octavo.ops.tiles.rules import Rule
+from tests.support.commands import refusal_of, run_octavo
+from tests.support.models import save_random_model
+
+pytest.importorskip("triton")
+HOPPER = tiles.architecture_table("sm_90")
+
+
+def steady(*seconds):
+    return [partial(float, case) for case in seconds]
+
+
+def test_a_race_needs_a_gain_beyond_noise_in_a_rematch_and_no_loss():
+    assert race([steady(1), steady(0.95), steady(0.9)]) == (2, [1], [0.9])
+    assert race([steady(1), steady(0.99)])[0] == 0
+    assert race([steady(1, 1), steady(0.5, 1.1), steady(0.9, 1)])[0] == 2
+    lucky = itertools.chain([0.5] * 3, itertools.repeat(1.0))
+    assert race([steady(1), [lucky.__next__]])[0] == 0
+
+
+def test_a_timer_runs_its_calls(device):
+    count = torch.zeros((), device=device)
+    count += 1
+    with torch.inference_mode():
+        assert timer([partial(count.add_, 1)], device)() > 0
+    assert count > 1
+
+
+def test_equal_tiles_rarely_win_under_noise():
+    noisy = [partial(random.Random(0).gauss, 1, 0.02)]
+    assert sum(race([noisy] * 8)[0] != 0 for _ in range(200)) <= 4
+
+
+def test_candidates_change_real_fields_and_pass_as_a_users_tiles(tmp_path):
+    card, rules = hardware.Hardware("sm_90", 132, True), {}
+    problems = [{"dtype": "float8_e4m3fn", "blocked": blocked, "kv": "float8_e4m3fn"} for blocked in (False, True)]
+    for kernel, entries in candidates.entries().items():
+        fields = {name for rule in HOPPER.rules[kernel] for name in rule.tile}
+        assert {name for entry in entries for name in entry["tile"]} <= fields - {"fold", "chunk"}
+        for tokens, traits in itertools.product((1, 16, 32, 64, 128, 512, 8192), [*problems, {"kv": "bfloat16"}]):
+            found = candidates.candidates(Lookup(kernel, tokens, traits), HOPPER)
+            assert len(found) > 1
+            rules.setdefault(kernel, []).extend(Rule(tile, traits, tokens, tokens) for tile in found)
+    card_file.write(tmp_path / "all.json", card, rules)
+    assert card_file.read(tmp_path / "all.json", card, HOPPER) == rules
+
+
+def test_candidates_that_are_wrong_idle_or_broken_are_never_timed(monkeypatch, caplog):
+    out, device = torch.empty(2000, 8), torch.device("cpu")
+
+    def run(backend):
+        stages = backend.tile("gdn.hopper", device, 1)["stages"]
+        if stages == 6:
+            raise RuntimeError("out of shared memory")
+        if stages != 7:
+            out.fill_(1)
+        if stages == 8:
+            out[-1] = 1.1
+        return [out]
+
+    monkeypatch.setattr(candidates, "entries", lambda: {"gdn.hopper": [{"tile": {"stages": [5, 6, 7, 8]}}]})
+    monkeypatch.setattr(
+        tuner, "timer", lambda calls, _: lambda: 1 / calls[0].args[0].tile("gdn.hopper", device, 1)["stages"]
+    )
+    tuning = tuner.Tuner("triton", HOPPER, device)
+    with caplog.at_level(logging.INFO, "octavo"):
+        [outcome] = tuning.run(Trial("toy", ("gdn.",), 0, 4, [lambda: Case([run])], 0.01))
+    assert (outcome.rule.tile["stages"], outcome.tried, outcome.dropped) == (5, 4, 3)
+    assert all(cause in caplog.text for cause in ("out of shared memory", "errs by nan", "errs by 10.00%"))
+    assert [tiles.look_up(tuning.table, "gdn.hopper", n)["stages"] == 5 for n in (4, 5)] == [True, False]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    heads = {"linear_num_key_heads": 1, "linear_num_value_heads": 2, "num_attention_heads": 2, "num_key_value_heads": 1}
+    sizes = {"hidden_size": 128, "intermediate_size": 128, "linear_key_head_dim": 64, "linear_value_head_dim": 64}
+    folder = save_random_model(tmp_path_factory.mktemp("model"), "qwen3_5_text", **heads, **sizes)
+    (folder / "model.safetensors").unlink()
+    return folder
+
+
+def test_the_command_stores_winners_that_later_runs_use(capsys, monkeypatch, tmp_path, folder, device):
+    """The kernels and their checks are real. The last candidate always wins, since a test must not depend on time."""
+    changes = {"gemm.portable": {"n": [128]}, "attention.portable": {"programs": [3]}, "gdn.step": {"columns": [64]}}
+    entries = {kernel: [{"tile": tile}] for kernel, tile in changes.items()}
+    monkeypatch.setattr(candidates, "entries", lambda: entries | {"gdn.packing": [{"tile": {"packed": [False]}}]})
+    monkeypatch.setattr(tuner, "race", lambda timers: (len(timers) - 1, [2.0], [1.0]))
+    ranges = [(0, 8), (9, 9)]
+    if device.type == "cpu":  # the interpreter is slow, and has nothing to compile
+        ranges = [(0, 2)]
+        monkeypatch.setattr(tuner.Tuner, "compile", lambda *_: None)
+    card, path = hardware.describe(device), tmp_path / "table.json"
+    shipped = tiles.architecture_table(card.architecture)
+    other_model = Rule({"packed": False}, {"n": 7}, 0, 5)
+    stale = Rule({"packed": True}, {"n": 416, "k": 128, "scheme": "fp8"}, 0, 64)
+    card_file.write(path, card, {"gdn.packing": [other_model, stale]})
+
+    formats = ["--backend", "triton", "--quantization", "fp8", "--kv-cache-dtype", "fp8"]
+    sizes = ["--max-num-batched-tokens", ranges[-1][1], "--max-num-seqs", 1, "--max-model-len", 128]
+    code, out, err = run_octavo(capsys, "tune", folder, *formats, *sizes, "--output", path)
+    assert code == 0
+    assert "0 were dropped" in err
+    assert "not tuned" not in err
+    assert f"fp8 product, 256 x 128, 1 to {ranges[0][1]} tokens" in out
+    stored = card_file.read(path, card, shipped)
+    assert stored.keys() == {*changes, "gdn.packing"}
+    assert stored["gdn.packing"] == [other_model, *(Rule({"packed": False}, stale.when, *r) for r in ranges)]
+
+    used, look_up = {}, Backend.tile
+
+    def note(backend, kernel, *problem, **traits):
+        tile = look_up(backend, kernel, *problem, **traits)
+        used.setdefault(kernel, []).append(tile)
+        return tile
+
+    monkeypatch.setenv(card_file.VARIABLE, str(path))
+    monkeypatch.setattr(Backend, "tile", note)
+    tiles.tuned_table.cache_clear()
+    options = dict(backend="triton", quantization="fp8", kv_cache_dtype="fp8", dtype="bfloat16", load_format="dummy")
+    try:
+        llm = LLM(folder, **options, max_model_len=4, max_num_seqs=1)
+        llm.generate({"prompt_token_ids": [1]}, SamplingParams(max_tokens=2))
+        llm.close()
+    finally:
+        tiles.tuned_table.cache_clear()
+    for kernel, rules in stored.items():
+        assert used[kernel]
+        assert all(tile in [rule.tile for rule in rules] for tile in used[kernel])
+
+
+def test_mistakes_are_refused_before_any_measurement(capsys, tmp_path, folder):
+    tune, path = ["tune", folder, "--backend", "triton"], tmp_path / "notes.json"
+    assert "only GPU kernels" in refusal_of(capsys, "tune", folder, "--device", "cpu")
+    assert "--output" in refusal_of(capsys, *tune)
+    path.write_text(json.dumps({"mine": 1}))
+    assert str(path) in refusal_of(capsys, *tune, "--output", path)
+    assert json.loads(path.read_text()) == {"mine": 1}
+    assert "cannot write" in refusal_of(capsys, *tune, "--quantization", "fp8", "--output", path / "table.json")
