@@ -60,6 +60,7 @@ def test_shuffle_follows_the_published_offsets(dtype):
         ((16, 48), dict(pad_k_to=24), "K must be"),
         ((16, 32), dict(pad_k_to=-1), "pad_k_to"),
         ((16, 32), dict(layout=(32, 32)), "layout"),
+        ((16, 32), dict(layout=16), "layout"),
         ((32,), {}, "shape"),
     ],
 )
@@ -166,6 +167,13 @@ def test_arranged_weights_and_their_views(device, backend, scheme):
     tail = weight.rows(128, 150)
     assert tail.values.untyped_storage().data_ptr() == weight.values.untyped_storage().data_ptr()
     torch.testing.assert_close(linear(Activation(x), tail, dtype=torch.float32, backend=backend), whole[:, 128:])
+
+
+def test_autocast_and_gradients_do_not_reach_the_reference():
+    x, w, x_scale, w_scale, exact = per_row_problem(4, 16, 64, FP8, "cpu")
+    with torch.autocast("cpu", torch.bfloat16):
+        out = gemm_a8w8(x, w, x_scale.requires_grad_(), w_scale, dtype=torch.float32, backend="reference")
+    assert not out.requires_grad and relative_error(out, exact) < 1e-6
 
 
 def test_a_short_weight_raises_both_errors():

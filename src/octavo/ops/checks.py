@@ -47,7 +47,5 @@ def check_scalar(name: str, scale: Tensor | None, device: torch.device) -> None:
     if scale is None:
         return
     check_tensor(name, scale, getattr(scale, "shape", ()), [torch.float32], device)
-    if scale.numel() != 1 and any(
-        size > 1 and stride for size, stride in zip(scale.shape, scale.stride(), strict=True)
-    ):
+    if scale.numel() == 0 or any(size > 1 and stride for size, stride in zip(scale.shape, scale.stride(), strict=True)):
         raise ValueError(f"{name} must hold one value for the whole tensor, not shape {list(scale.shape)}")

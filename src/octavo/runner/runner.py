@@ -32,6 +32,8 @@ class Runner:
         self._model = model
         self._on_gpu = model.device.type == "cuda"
         self.compilations = 0  # while serving; the warm-up should leave none
+        if self._on_gpu:
+            torch.cuda.synchronize(model.device)  # the weights arrived on the caller's stream
         with self._on_device():
             self.capacity = capacity = self._size(settings)
             memory.allocate_pools(model.caches(), capacity.pages, capacity.slots, capacity.page_size, model.device)
@@ -69,8 +71,10 @@ class Runner:
 
     @contextlib.contextmanager
     def _on_device(self) -> Iterator[None]:
-        # Both settings are per thread, and any thread may call.
-        with torch.inference_mode(), torch.cuda.device(self._model.device if self._on_gpu else -1):
+        # Any thread may call, each with a device and a stream of its own, and steps must still run in order.
+        device = self._model.device
+        in_order = torch.cuda.stream(torch.cuda.default_stream(device)) if self._on_gpu else contextlib.nullcontext()
+        with torch.inference_mode(), in_order:
             yield
 
     def _size(self, settings: CoreSettings) -> Capacity:

@@ -1,11 +1,11 @@
 """Causal attention over a paged cache, for any mix of prefill and decode."""
 
-import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
 
+from octavo.arguments import integer, number, plain
 from octavo.formats import FP8
 from octavo.ops.attention import reference
 from octavo.ops.attention.problem import NO_WINDOW, Problem
@@ -15,6 +15,7 @@ from octavo.ops.cpu import refusal as cpu_refusal
 from octavo.ops.kv_cache import check_cache
 
 MAX_HEAD_DIM = 256
+LARGEST = torch.finfo(torch.float32).max
 
 
 def unified_attention(
@@ -52,7 +53,8 @@ def unified_attention(
     if not causal:
         raise ValueError("unified_attention is causal only: causal must be True")
     problem = Problem(
-        q, k, v, out, cu_seqlens_q, seqused_k, block_table, max_seqlen_q, max_seqlen_k, softmax_scale,
+        q, k, v, out, cu_seqlens_q, seqused_k, block_table, integer("max_seqlen_q", max_seqlen_q, 0),
+        integer("max_seqlen_k", max_seqlen_k, 0), number("softmax_scale", softmax_scale, 0, LARGEST, above_low=True),
         _window(window_size), _softcap(softcap), q_descale, k_descale, v_descale, output_scale, q_scale, alibi_slopes,
         sinks, lse,
     )  # fmt: skip
@@ -99,7 +101,7 @@ def _cpu_refusal(problem: Problem) -> str | None:
 
 
 def _window(window_size: Sequence[int]) -> int:
-    match window_size:
+    match [plain(side) for side in window_size] if isinstance(window_size, Iterable) else None:
         case (-1, -1 | 0):
             return NO_WINDOW
         case (int(behind), -1 | 0) if behind >= 0:
@@ -108,9 +110,8 @@ def _window(window_size: Sequence[int]) -> int:
 
 
 def _softcap(softcap: float | None) -> float | None:
-    if softcap is not None and not math.isfinite(softcap):
-        raise ValueError(f"softcap must be finite, or 0 for none, not {softcap}")
-    return float(softcap) if softcap is not None and softcap > 0 else None
+    cap = 0.0 if softcap is None else number("softcap", softcap, -LARGEST, LARGEST)
+    return cap if cap > 0 else None
 
 
 def _check_tensors(problem: Problem) -> None:
@@ -141,12 +142,10 @@ def _check_sizes(problem: Problem) -> None:
         raise ValueError(f"q has {heads} heads, which is not a multiple of the cache's {kv_heads}")
     if head_dim > MAX_HEAD_DIM:
         raise ValueError(f"the head size must be at most {MAX_HEAD_DIM}, not {head_dim}")
+    if (tokens > 1 and problem.out.stride(0) == 0) or (heads > 1 and problem.out.stride(1) == 0):
+        raise ValueError("out must not be expanded: its rows would overwrite one another")
     if problem.out.stride(2) != 1 or (problem.lse is not None and not problem.lse.is_contiguous()):
         raise ValueError("out must be contiguous in its last dimension, and lse in both")
-    if not 0 < problem.softmax_scale < math.inf:
-        raise ValueError(f"softmax_scale must be positive and finite, not {problem.softmax_scale}")
-    if problem.max_query_len < 0 or problem.max_length < 0:
-        raise ValueError("max_seqlen_q and max_seqlen_k must not be negative")
     if problem.q.device.type != "cpu":
         return  # reading the lengths would stall the GPU
     starts, lengths = problem.query_starts.tolist(), problem.lengths.tolist()

@@ -3,11 +3,13 @@ from torch import Tensor
 
 from octavo.formats import FP8, saturate
 from octavo.ops.attention.problem import Problem
+from octavo.ops.references import like_a_kernel
 
 # Queries go in pieces, so that memory grows with the length and not with its square.
 SCORES_AT_ONCE = 1 << 22
 
 
+@like_a_kernel
 def attend(problem: Problem) -> None:
     starts = problem.query_starts.tolist()
     for sequence, length in enumerate(problem.lengths.tolist()):
@@ -29,8 +31,11 @@ def attend(problem: Problem) -> None:
 def gather(cache: Tensor, pages: Tensor, at: Tensor) -> Tensor:
     """The entries of one sequence at positions `at`: `[keys, Hkv, D]` in FP32."""
     page_size = cache.shape[1]
+    pages = pages[at // page_size]
+    if ((pages < 0) | (pages >= len(cache))).any():
+        raise ValueError(f"block_table names a page outside of the cache's {len(cache)}")
     stored = cache.view(torch.uint8) if cache.dtype == FP8 else cache
-    return stored[pages[at // page_size], at % page_size].view(cache.dtype).float()
+    return stored[pages, at % page_size].view(cache.dtype).float()
 
 
 def attend_piece(problem: Problem, tokens: slice, distance: Tensor, keys: Tensor, values: Tensor) -> None:

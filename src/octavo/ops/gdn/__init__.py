@@ -7,11 +7,11 @@ Per token and value head, with a state S of `[Dk, Dv]`:
     out = scale * q @ S
 """
 
-import math
-
 import torch
 from torch import Tensor
 
+from octavo.arguments import number
+from octavo.log import warn_once
 from octavo.ops.backends import Backend
 from octavo.ops.checks import FLOATS, INDICES, check_tensor
 from octavo.ops.gdn import reference
@@ -172,11 +172,11 @@ def _problem(
 ) -> Problem:
     check_tensor("g", g, v.shape[:3], FLOATS, q.device)
     check_tensor("beta", beta, v.shape[:3], FLOATS, q.device)
-    if scale is not None and not math.isfinite(scale):
-        raise ValueError(f"scale must be finite, not {scale}")
+    if torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v, g, beta)):
+        warn_once("the gated delta rule is for inference: no gradient flows back through it")
     sequences, starts = (len(q), None) if cu_seqlens is None else (len(cu_seqlens) - 1, cu_seqlens.contiguous())
     q, k, v, g, beta = map(_by_token, (q, k, v, g, beta))
-    scale = q.shape[2] ** -0.5 if scale is None else float(scale)
+    scale = q.shape[2] ** -0.5 if scale is None else number("scale", scale, -1e38, 1e38)
     return Problem(q, k, v, v.new_empty(v.shape), Gates(g, beta), states, sequences, starts, scale, bool(normalize))
 
 

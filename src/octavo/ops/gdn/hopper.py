@@ -18,7 +18,7 @@ from octavo.ops.device_code import await_inputs, launch
 from octavo.ops.gdn.device_code import load_state, store_state
 from octavo.ops.gdn.portable.chunked import ANSWER, CARRY, FACTORS, RECALL, WRITE, Prepared
 from octavo.ops.gdn.problem import Problem
-from octavo.ops.gluon import barrier
+from octavo.ops.gluon import barrier, copy_async
 
 # Both the tokens of a chunk and the value columns of a program: the rows of one matrix instruction.
 TILE = gl.constexpr(64)
@@ -57,7 +57,7 @@ def _rows(base, stride, count, WIDTH: gl.constexpr):
 def _copy_rows(buffer, base, stride, count):
     """Rows past `count` become zeros, so that nothing of the next sequence gets in."""
     pointers, live = _rows(base, stride, count, buffer.shape[1])
-    async_copy.async_copy_global_to_shared(buffer, pointers, live)
+    copy_async(buffer, pointers, live)
 
 
 @gluon.jit
@@ -70,9 +70,7 @@ def _fetch(buffers, sources, strides, chunk, length, HV: gl.constexpr, STAGES: g
     for i in gl.static_range(3, 5):  # solve, score
         _copy_rows(buffers[i].index(stage), sources[i] + entry * (TILE * TILE), TILE, remaining)
     cell = gl.arange(0, FACTORS * TILE, gl.BlockedLayout([2], [32], [4], [0]))
-    async_copy.async_copy_global_to_shared(
-        buffers[5].index(stage), sources[5] + entry * (FACTORS * TILE) + cell, remaining > 0
-    )
+    copy_async(buffers[5].index(stage), sources[5] + entry * (FACTORS * TILE) + cell, remaining > 0)
     async_copy.commit_group()
 
 

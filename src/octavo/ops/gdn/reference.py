@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.functional import softplus
 
 from octavo.ops.gdn.problem import LEAST_LOG_DECAY, NORM_EPSILON, Problem
+from octavo.ops.references import like_a_kernel
 
 CHUNK = 64
 
@@ -39,6 +40,7 @@ def advance_chunk(state: Tensor, q: Tensor, k: Tensor, v: Tensor, g: Tensor, bet
     return out
 
 
+@like_a_kernel
 def chunked(problem: Problem) -> None:
     for state, start, end in _sequences(problem):
         for first in range(start, end, CHUNK):
@@ -47,6 +49,7 @@ def chunked(problem: Problem) -> None:
             problem.out[tokens] = advance_chunk(state, *by_head).transpose(0, 1)
 
 
+@like_a_kernel
 def recurrent(problem: Problem) -> None:
     for state, start, end in _sequences(problem):
         for token, inputs in enumerate(zip(*_inputs(problem, slice(start, end)), strict=True), start):

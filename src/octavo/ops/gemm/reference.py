@@ -3,8 +3,10 @@ from torch import Tensor
 from octavo.formats import BLOCK, QuantizedTensor, Scheme
 from octavo.ops.gemm.product import Product
 from octavo.ops.gemm.shuffle import unshuffle_weight
+from octavo.ops.references import like_a_kernel
 
 
+@like_a_kernel
 def multiply(product: Product) -> Tensor:
     x = product.x
     w = (unshuffle_weight(product.w) if product.shuffled else product.w)[:, : x.shape[1]]

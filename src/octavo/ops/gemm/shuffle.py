@@ -4,6 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from octavo.arguments import integer
+
 ROWS = 16
 ROW_BYTES = 16
 K_MULTIPLE = 32
@@ -16,10 +18,11 @@ def shuffle_weight(w: Tensor, layout: tuple[int, int] = (16, 16), *, pad_k_to: i
     """
     if not isinstance(w, Tensor) or w.ndim < 2:
         raise ValueError("w must be a tensor of shape [..., N, K]")
-    if tuple(layout) != (ROWS, ROW_BYTES):
+    if getattr(w, "is_shuffled", False):
+        raise ValueError("w is shuffled already")
+    if layout not in ((ROWS, ROW_BYTES), [ROWS, ROW_BYTES]):
         raise ValueError(f"layout must be (16, 16), not {layout}")
-    if not isinstance(pad_k_to, int) or pad_k_to < 0:
-        raise ValueError(f"pad_k_to must be 0 or a positive integer, not {pad_k_to!r}")
+    pad_k_to = integer("pad_k_to", pad_k_to, 0)
     *batch, n, k = w.shape
     padded_k = k + -k % pad_k_to if pad_k_to else k
     if n % ROWS:

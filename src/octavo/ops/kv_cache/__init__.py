@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from octavo.arguments import integer
 from octavo.formats import FP8
 from octavo.ops import hardware
 from octavo.ops.backends import Backend
@@ -17,9 +18,7 @@ def allocate_kv_cache(
 ) -> tuple[Tensor, Tensor]:
     """Uninitialized `(k, v)`, each `[num_pages, page_size, num_kv_heads, head_dim]`, strided for speed on `device`."""
     sizes = {"num_pages": num_pages, "page_size": page_size, "num_kv_heads": num_kv_heads, "head_dim": head_dim}
-    for name, size in sizes.items():
-        if not isinstance(size, int) or size < 1:
-            raise ValueError(f"{name} must be a positive integer, not {size!r}")
+    num_pages, page_size, num_kv_heads, head_dim = (integer(name, size, 1) for name, size in sizes.items())
     if page_size % 16:
         raise ValueError(f"page_size must be a multiple of 16, not {page_size}")
     if dtype not in CACHE_DTYPES:

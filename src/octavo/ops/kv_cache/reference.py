@@ -2,8 +2,10 @@ import torch
 from torch import Tensor
 
 from octavo.formats import FP8, saturate
+from octavo.ops.references import like_a_kernel
 
 
+@like_a_kernel
 def write(x: Tensor, cache: Tensor, locations: Tensor, scale: Tensor | None) -> None:
     pages, page_size = cache.shape[:2]
     kept = locations >= 0

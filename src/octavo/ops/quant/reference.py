@@ -4,8 +4,10 @@ from torch.nn.functional import pad
 
 from octavo.formats import FP8, quantize_activation, saturate, scale_for
 from octavo.formats.activation import COLUMN_MULTIPLE, Activation, InputFormat
+from octavo.ops.references import like_a_kernel
 
 
+@like_a_kernel
 def scaled_fp8_quant(x: Tensor, scale: Tensor | None, per_token: bool) -> tuple[Tensor, Tensor]:
     x = x.float()
     if scale is None:
