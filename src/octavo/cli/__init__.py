@@ -1,7 +1,6 @@
 """The `octavo` command. Commands import the engine only when they run, so that help and usage errors are quick."""
 
 import io
-import os
 import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
@@ -31,9 +30,6 @@ app.add_typer(benchmarks, name="bench")
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
-    if "OMP_WAIT_POLICY" not in os.environ:
-        # Read when torch is imported. Its threads otherwise spin for milliseconds, and load slowly on busy cores.
-        os.environ.setdefault("GOMP_SPINCOUNT", "10000")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
     try:
