@@ -30,16 +30,20 @@ def attend(backend, queries, head_dim, dtype, q_dtype):
 
 
 @pytest.mark.parametrize(
-    ("backend", "queries", "head_dim", "dtype"),
-    [("hopper", 300, 256, FP8), ("hopper", 1, 256, FP8), ("hopper", 300, 64, FP8), ("hopper", 1, 128, BF16)],
+    ("queries", "head_dim", "dtype"), [(300, 256, FP8), (1, 256, FP8), (300, 64, FP8), (1, 128, BF16)]
 )
-def test_hopper_attention(compile_for_sm_90, backend, queries, head_dim, dtype):
-    kernel, merge = compile_for_sm_90(attend, backend, queries, head_dim, dtype, dtype)
-    # At head size 256 a fold spills some registers, once in 1,024 keys.
-    kernel.check(spilled_bytes=512 if head_dim == 256 else 0)
+def test_hopper_attention(compile_for_sm_90, queries, head_dim, dtype):
+    kernel, merge = compile_for_sm_90(attend, "hopper", queries, head_dim, dtype, dtype)
+    kernel.check(spilled_bytes=128)  # a few values that wait for the end of the loop
     merge.check()
     used = matrix_instructions(kernel)
     assert used and all(name.startswith("wgmma") and name.endswith(INSTRUCTIONS[dtype]) for name in used)
+
+
+def test_16_bit_queries_prefill_on_a_copy_of_an_fp8_cache(compile_for_sm_90):
+    copy, kernel, _ = compile_for_sm_90(attend, "hopper", 300, 64, FP8, BF16)
+    copy.check()
+    assert copy.name == "repack_kernel" and all(INSTRUCTIONS[BF16] in name for name in matrix_instructions(kernel))
 
 
 @pytest.mark.parametrize("q_dtype", [FP8, BF16])
@@ -65,7 +69,7 @@ def test_products(compile_for_sm_90, backend, tokens, scheme):
     used = matrix_instructions(kernel)
     assert used and all(INSTRUCTIONS[scheme.dtype] in name.replace(".satfinite", "") for name in used)
     if backend == "hopper":
-        kernel.check(spilled_bytes=128)  # a few values of the loop over tiles
+        kernel.check()
 
 
 def run_fused_ops(tokens, scheme):

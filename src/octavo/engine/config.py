@@ -42,7 +42,7 @@ class EngineConfig:
     pack_projections: bool = _setting(True, "Pack the GDN input projections.", switch=True)
     preshuffle: bool = _setting(True, "Shuffle weights into the tensor cores' layout.", switch=True)
     skip_unused_logits: bool = _setting(True, "Skip the head on chunks whose logits nobody reads.", switch=True)
-    tuned_tiles: bool = _setting(True, "Use the tile table of this architecture.", switch=True)
+    tuned_tiles: bool = _setting(True, "Use the tiles tuned for this GPU.", switch=True)
 
     @classmethod
     def from_arguments(cls, model: str | os.PathLike[str], arguments: Mapping[str, Any]) -> Self:

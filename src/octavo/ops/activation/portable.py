@@ -27,7 +27,7 @@ def gated_kernel(
     COLUMNS: tl.constexpr, PIECE: tl.constexpr, BLOCKED: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
     await_inputs(EARLY)
-    pieces = ()
+    pieces: tl.tuple = ()
     for i in tl.static_range((COLUMNS + PIECE - 1) // PIECE):
         columns = i * PIECE + tl.arange(0, PIECE)
         z = load_heads(gate, gate_strides, columns, HEAD_DIM, COLUMNS)

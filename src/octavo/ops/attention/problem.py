@@ -40,4 +40,9 @@ class Problem(NamedTuple):
     @property
     def traits(self) -> dict[str, object]:
         """What tile rules can match."""
-        return {"head_dim": self.q.shape[2], "q": dtype_name(self.q.dtype), "kv": dtype_name(self.k.dtype)}
+        return {
+            "head_dim": self.q.shape[2],
+            "group": self.group,
+            "q": dtype_name(self.q.dtype),
+            "kv": dtype_name(self.k.dtype),
+        }

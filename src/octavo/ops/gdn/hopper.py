@@ -29,7 +29,7 @@ def scan(problem: Problem, prepared: Prepared, backend: Backend) -> None:
     (tokens, key_heads, key_dim), (_, value_heads, value_dim) = k.shape, v.shape
     if prepared.solves.shape[-1] != TILE.value:
         raise ValueError(f"the Hopper scan needs chunks of {TILE.value} tokens, not {prepared.solves.shape[-1]}")
-    tile = backend.tile("gdn.hopper", k.device, tokens)
+    tile = backend.tile("gdn.hopper", k.device, tokens, heads=value_heads)
     launch(
         _hopper_scan, (problem.sequences * value_heads * value_dim // TILE.value,), k.device,
         problem.out, q, k, v, prepared.solves, prepared.scores, prepared.factors,

@@ -31,7 +31,8 @@ def norm_kernel(
     await_inputs(EARLY)
     PIECES: tl.constexpr = (COLUMNS + PIECE - 1) // PIECE
     row = tl.program_id(0).to(tl.int64)
-    sums, gains = (), ()
+    sums: tl.tuple = ()
+    gains: tl.tuple = ()
     # Every load comes before the first store, so that they are all in flight at once.
     for i in tl.static_range(PIECES):
         piece = load_piece(x + row * x_stride, i, COLUMNS, PIECE)
@@ -46,7 +47,7 @@ def norm_kernel(
             tl.store(stream + row * COLUMNS + columns, sums[i], columns < COLUMNS)
         squares += sums[i].to(tl.float32) * sums[i].to(tl.float32)
     inverse = tl.rsqrt(tl.sum(squares) / COLUMNS + eps)
-    pieces = ()
+    pieces: tl.tuple = ()
     for i in tl.static_range(PIECES):
         pieces += (sums[i].to(tl.float32) * gains[i] * inverse,)
     emit_row(pieces, outputs, COLUMNS, BLOCKED)
@@ -67,7 +68,7 @@ def gated_norm_kernel(
         dims = tl.arange(0, triton.next_power_of_2(HEAD_DIM))[None, :]
         by_head = tl.load(x + heads + dims, (heads < COLUMNS) & (dims < HEAD_DIM), other=0.0).to(tl.float32)
         inverses = tl.rsqrt(tl.sum(by_head * by_head, 1) / HEAD_DIM + eps)
-    pieces = ()
+    pieces: tl.tuple = ()
     for i in tl.static_range((COLUMNS + PIECE - 1) // PIECE):
         columns = i * PIECE + tl.arange(0, PIECE)
         piece = load_piece(x, i, COLUMNS, PIECE)

@@ -83,7 +83,7 @@ def input_kernel(
 ):
     await_inputs(EARLY)
     x += tl.program_id(0).to(tl.int64) * x_stride
-    pieces = ()
+    pieces: tl.tuple = ()
     for i in tl.static_range((COLUMNS + PIECE - 1) // PIECE):
         pieces += (load_piece(x, i, COLUMNS, PIECE),)
     emit_row(pieces, outputs, COLUMNS, BLOCKED)

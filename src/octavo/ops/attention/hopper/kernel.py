@@ -110,7 +110,7 @@ def visit(tile, state, shared, rows, bounds, softcap, alibi_slopes):
 @gluon.jit
 def allocate_own(K, HEAD_DIM: gl.constexpr):
     """A warpgroup's own shared memory: its queries and, in FP8, the folded sums."""
-    own = (allocate_tiles(K, 1, GROUP_ROWS, HEAD_DIM).index(0),)
+    own: gl.tuple = (allocate_tiles(K, 1, GROUP_ROWS, HEAD_DIM).index(0),)
     if K.dtype.is_fp8():
         own += (allocate_folded(GROUP_ROWS, HEAD_DIM),)
     return own
@@ -194,7 +194,7 @@ def attention_kernel(
 
     options = q_scale, alibi_slopes, sinks, q_descale, k_descale, v_descale, output_scale, softmax_scale, softcap
     common = (ones, k_ring, v_ring), (q, q_strides), outputs, (lse, partial_lse), options, context, bounds, end
-    warpgroups = ()
+    warpgroups: gl.tuple = ()
     for i in gl.static_range(WARPGROUPS):
         warpgroups += ((allocate_own(K, HEAD_DIM), (start, count, first_row + i * GROUP_ROWS)),)
     pages = page_table + sequence.to(gl.int64) * table_stride, begin, end

@@ -32,7 +32,7 @@ def convolve_and_step(
 ) -> None:
     """A layer's whole decode step in one launch. Token n belongs to row n."""
     rows, value_heads, value_dim = out.shape
-    tile = backend.tile("gdn.step", out.device, rows)
+    tile = backend.tile("gdn.step", out.device, rows, heads=value_heads)
     columns = min(tile["columns"], triton.next_power_of_2(value_dim))
     launch(
         _convolve_and_step, (rows * value_heads * triton.cdiv(value_dim, columns),), out.device,

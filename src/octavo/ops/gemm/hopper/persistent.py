@@ -137,7 +137,7 @@ def start_step(ring, step, zero, GROUP: gl.constexpr):
 def add_blocks(sums, ring, count, first, scales, STEPS: gl.constexpr, GROUP: gl.constexpr):
     """Add `STEPS` blocks. Each is scaled while the next one's product runs."""
     token_scales, token_stride, weight_scales = scales
-    factors = ()
+    factors: gl.tuple = ()
     for i in gl.static_range(STEPS):
         factors += ((gl.load(token_scales + (first + i) * token_stride), gl.load(weight_scales + first + i)),)
     zero = gl.zeros_like(sums)

@@ -35,7 +35,7 @@ def multiply(product: Product, out: Tensor, tile: Tile) -> None:
 @gluon.jit
 def block_scales(x_scale, x_stride, w_scale, w_stride, step, K, BLOCKS: gl.constexpr):
     """For each block of a step, the scales of the tokens and of the weights."""
-    scales = ()
+    scales: gl.tuple = ()
     for i in gl.static_range(BLOCKS):
         block = gl.minimum(step * BLOCKS + i, (K - 1) // _BLOCK)  # the operands are zero past K
         scales += (gl.load(x_scale + block * x_stride), gl.load(w_scale + block * w_stride))

@@ -9,13 +9,13 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from octavo.ops.gemm.product import Product
-from octavo.ops.gluon import describe, describe_matrix, reinterpret, tma_load
+from octavo.ops.gluon import describe, reinterpret, tma_load
 
 
 def describe_weights(product: Product, rows: int, depth: int) -> TensorDescriptor:
     w = product.w
     if not product.shuffled:
-        return describe_matrix(w[:, : product.x.shape[1]] if w.shape[1] > product.x.shape[1] else w, [rows, depth])
+        return describe(w, [len(w), product.x.shape[1]], w.stride(), [rows, depth])
     n, k = w.shape
     return describe(w, [k // 16, n // 16, 256], [256, 16 * k, 1], [depth // 16, rows // 16, 256], swizzle=False)
 
