@@ -14,6 +14,7 @@ from octavo.bench.timing import Call, copies_past_cache, copy_bandwidth, time_in
 from octavo.formats import mx
 from octavo.ops.mxfp8 import MXFP8Group, group_quantize_mxfp8
 from octavo.ops.mxfp8_mm import mxfp8_grouped_mm
+from octavo.ops.mxfp8_mm.reference import rounded
 
 SUITE = "mxfp8"
 LOOP, TORCH = "loop over members", "torch BF16"
@@ -144,9 +145,9 @@ def _measure_product(experts: int, rows: int, n: int, k: int, device: torch.devi
     last = slice(-counts[-1], None)
     out, x_grad, w_grad = step()
     errors = [
-        relative_error(out[last], _rounded(x[last], False) @ _rounded(w[-1], False).T),
-        relative_error(x_grad[last], _rounded(grad[last], False) @ _rounded(w[-1], True)),
-        relative_error(w_grad[-1], _rounded(grad[last], True).T @ _rounded(x[last], True)),
+        relative_error(out[last], rounded(x[last]).double() @ rounded(w[-1]).double().T),
+        relative_error(x_grad[last], rounded(grad[last]).double() @ rounded(w[-1], True).double()),
+        relative_error(w_grad[-1], rounded(grad[last], True).double().T @ rounded(x[last], True).double()),
     ]
     errors = [require_correct("mxfp8_grouped_mm", error, 0.006) for error in errors]
     cases: list[tuple[str, int, Call, Call]] = [
@@ -192,10 +193,6 @@ def _loop(members: list[Tensor], options: dict[str, Any]) -> Call:
 
 def _torch_quantize(x: Tensor, directions: tuple[bool, ...]) -> list[tuple[Tensor, Tensor]]:
     return [mx.quantize(x, E4M3, columnwise=columnwise) for columnwise in directions]
-
-
-def _rounded(matrix: Tensor, columnwise: bool) -> Tensor:
-    return mx.dequantize(*mx.quantize(matrix, E4M3, columnwise=columnwise), columnwise=columnwise, dtype=torch.float64)
 
 
 def _quantized_bytes(elements: int, directions: int) -> int:

@@ -94,6 +94,15 @@ def test_one_gradient_alone_from_strided_tensors(device, backend):
     assert torch.equal(x.grad, x_grad) and torch.equal(w.grad, w_grad)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_autocast_changes_nothing(device, dtype):
+    x, w, offs, grad = make_operands([33, 2], 35, 50, device, torch.float32)
+    operands = x * 1e5, w, offs, grad
+    with torch.autocast(device.type, dtype):
+        results = step(*operands)
+    assert_matches_fp64(*operands, results)
+
+
 @pytest.mark.parametrize("backend", ["triton"])
 @pytest.mark.parametrize("ends", [[4, 1 << 30], [4, -5]])
 def test_kernels_leave_out_experts_with_bad_offsets(device, backend, ends):

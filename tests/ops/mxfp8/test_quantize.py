@@ -2,12 +2,13 @@
 
 import random
 
+import numpy as np
 import pytest
 import torch
 from torch.nn import functional
 
 from octavo.formats import mx
-from octavo.ops.mxfp8 import group_quantize_mxfp8
+from octavo.ops.mxfp8 import group_quantize_mxfp8, reference
 from octavo.ops.mxfp8.layout import Layout
 from octavo.ops.mxfp8.reference import activate
 from tests.ops.mxfp8.groups import BOTH, GUARD, OUTPUTS, REPRESENTATIONS, expected_for, make_group
@@ -26,12 +27,14 @@ def same_bytes(a, b):
     return a.shape == b.shape and torch.equal(a.view(torch.uint8), b.view(torch.uint8))
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize(("seed", "count"), list(enumerate([1, 2, 3, 5, 7, 9, 64, 65, 512])))
 @pytest.mark.parametrize("representation", REPRESENTATIONS)
-def test_members_equal_each_alone_and_lie_back_to_back(representation, seed):
+def test_members_equal_each_alone_and_lie_back_to_back(representation, seed, count):
     draw = random.Random(f"{representation} {seed}")
-    count, dtype, swizzle = draw.randint(1, 9), draw.choice(mx.DTYPES), seed % 2 == 1
+    dtype, swizzle = draw.choice(mx.DTYPES), seed % 2 == 1
     rows, columns = ([draw.choice([0, 1, 127, 128, 129, draw.randrange(200)]) for _ in range(count)] for _ in range(2))
+    if count > 9:
+        rows[0], columns[0] = 33, 40  # the common sizes, which must not be empty
     x, sizes, members = make_group(representation, rows, columns, "cpu")
     result = expected_for(x, **sizes, **BOTH, dtype=dtype, swizzle=swizzle).out
     assert len(result) == count and result.rowwise_data.shape == x.shape and result.dbias is None
@@ -95,9 +98,37 @@ def test_amax_follows_the_rounding_to_the_input_dtype_and_dbias_precedes_it():
     assert group_quantize_mxfp8(x, activation="srelu", grad=grad).member(0).rowwise_scale.tolist() == [[127]]
 
 
+@pytest.mark.parametrize("swizzle", [False, True])
+def test_bands_of_a_large_member_change_no_byte(monkeypatch, swizzle):
+    x, grad = torch.randn(200, 70).bfloat16(), torch.randn(200, 70).bfloat16()
+    options = BOTH | {"offs": torch.tensor([130, 197]), "activation": "srelu", "grad": grad, "dbias": True}
+    whole = expected_for(x, **options, swizzle=swizzle)
+    monkeypatch.setattr(reference, "BAND_ELEMENTS", 1000)
+    banded = expected_for(x, **options, swizzle=swizzle)
+    banded.assert_same_bytes(whole)
+    torch.testing.assert_close(banded.out.dbias, whole.out.dbias)
+
+
+def test_a_loop_over_members_walks_the_group_once(monkeypatch):
+    result, walks, places = group_quantize_mxfp8(torch.ones(23, 3), num_groups=np.int64(23)), [], Layout.places
+    monkeypatch.setattr(Layout, "places", lambda *args: walks.append(args) or places(*args))
+    assert [result.member(index).rowwise_data.shape for index in range(23)] == [(1, 3)] * 23
+    assert len(walks) <= 1
+
+
+def test_dequantize_needs_fp64_only_past_the_largest_fp32():
+    result = group_quantize_mxfp8(torch.tensor([[3.4e38, 2.0**127]]))
+    assert result.dequantize().tolist() == [[torch.inf, 2.0**127]]
+    assert result.dequantize(torch.float64).tolist() == [[2.0**128, 2.0**127]]
+    for dtype in (torch.int32, torch.float8_e4m3fn, True):
+        with pytest.raises(ValueError, match="dtype must be"):
+            result.dequantize(dtype)
+
+
 def test_out_is_reused_with_new_sizes():
     x = torch.randn(70, 64)
     first = group_quantize_mxfp8(x, first_dims=torch.tensor([30, 40]))
+    assert len(first.member(-1).rowwise_data) == 40
     address, offs = first.rowwise_data.data_ptr(), torch.tensor([1, 50], dtype=torch.int32)
     second = group_quantize_mxfp8(x, offs=offs, out=first)
     offs.zero_()
@@ -159,6 +190,8 @@ X, SIZES = torch.zeros(8, 64), torch.tensor([4, 4])
         ({"first_dims": SIZES, "last_dims": SIZES[:1]}, "last_dims must have shape"),
         ({"first_dims": SIZES, "last_dims": SIZES}, r"\[1, capacity\]"),
         ({"rowwise": False}, "no direction"),
+        ({"dbias": X[0]}, "dbias must be True or False"),
+        ({"columnwise": "no"}, "columnwise must be True or False"),
         ({"activation": "tanh"}, "activation must be one of"),
         ({"grad": X}, "grad needs the activation"),
         ({"activation": "gelu", "grad": X[:4]}, "grad must have shape"),

@@ -45,7 +45,10 @@ def group_quantize_mxfp8(
     exceeds the capacity on are left out. On a CPU both are a ValueError.
     """
     backend = Backend.of(backend)
-    problem = describe(x, num_groups, first_dims, last_dims, offs, dtype, activation, grad, swizzle)
+    for name, flag in (("rowwise", rowwise), ("columnwise", columnwise), ("dbias", dbias), ("swizzle", swizzle)):
+        if isinstance(flag, Tensor) or flag not in (False, True):
+            raise ValueError(f"{name} must be True or False, not {type(flag).__name__}")
+    problem = describe(x, num_groups, first_dims, last_dims, offs, dtype, activation, grad, bool(swizzle))
     needed = buffers.needed(problem, rowwise, columnwise, dbias, dtype)
     if out is None:
         out = buffers.allocate(problem, needed)

@@ -1,6 +1,7 @@
 """The checked inputs of one call."""
 
 from dataclasses import dataclass
+from numbers import Integral
 
 import torch
 from torch import Tensor
@@ -62,8 +63,10 @@ def describe(
 def _count_members(
     x: Tensor, num_groups: int | None, first_dims: Tensor | None, last_dims: Tensor | None, offs: Tensor | None
 ) -> int:
-    if num_groups is not None and (isinstance(num_groups, bool) or not isinstance(num_groups, int) or num_groups < 1):
-        raise ValueError(f"num_groups must be a positive integer, not {num_groups!r}")
+    if num_groups is not None:
+        if isinstance(num_groups, bool) or not isinstance(num_groups, Integral) or num_groups < 1:
+            raise ValueError(f"num_groups must be a positive integer, not {num_groups!r}")
+        num_groups = int(num_groups)
     if first_dims is not None and offs is not None:
         raise ValueError("give first_dims or offs, not both")
     members = num_groups

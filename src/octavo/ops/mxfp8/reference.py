@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from octavo.formats import mx
+from octavo.ops.mxfp8.layout import Place
 from octavo.ops.mxfp8.problem import Problem
 from octavo.ops.mxfp8.result import MXFP8Group
 
@@ -16,6 +17,8 @@ SIGMOID_GATES = {
     "qgelu": (1.702, 0.0),
     "swiglu": (1.0, 0.0),
 }
+# A member goes in bands of whole blocks of about this size, so that the FP32 temporaries stay in a CPU's cache.
+BAND_ELEMENTS = 1 << 19
 
 
 def group_quantize(problem: Problem, out: MXFP8Group) -> None:
@@ -32,18 +35,33 @@ def group_quantize(problem: Problem, out: MXFP8Group) -> None:
             x = x[row : row + place.rows]
             grad = None if grad is None else grad[row : row + place.rows]
             row += place.rows
-        values = activate(x.float(), None if grad is None else grad.float(), problem.activation)
+        sums = _quantize_member(problem, x, grad, place, out)
         if out.dbias is not None:
-            out.dbias[index] = values.sum(0)
-        if not values.numel():
-            continue
+            out.dbias[index] = sums
+
+
+def _quantize_member(problem: Problem, x: Tensor, grad: Tensor | None, place: Place, out: MXFP8Group) -> Tensor | float:
+    """Stores one member, and returns its column sums if there is a dBias."""
+    sums: Tensor | float = 0.0
+    if not place.rows * place.columns:
+        return sums
+    stored = {columnwise: views for columnwise in (False, True) if (views := out._stored(place, columnwise))}
+    scales: dict[bool, list[Tensor]] = {columnwise: [] for columnwise in stored}
+    height = mx.round_up(mx.ceil_div(BAND_ELEMENTS, place.columns), mx.BLOCK)
+    for top in range(0, place.rows, height):
+        band = slice(top, top + height)
+        values = activate(x[band].float(), None if grad is None else grad[band].float(), problem.activation)
+        if out.dbias is not None:
+            sums = sums + values.sum(0)
         if problem.activation is not None:
             values = values.to(x.dtype).float()
-        for columnwise in (False, True):
-            if stored := out._stored(place, columnwise):
-                data, scale = mx.quantize(values, problem.dtype, columnwise=columnwise)
-                stored[0].copy_(data)
-                stored[1].copy_(mx.store_scales(scale, *values.shape, columnwise=columnwise, swizzle=layout.swizzle))
+        for columnwise, (data, _) in stored.items():
+            data[band], scale = mx.quantize(values, problem.dtype, columnwise=columnwise)
+            scales[columnwise].append(scale)
+    for columnwise, (data, flat) in stored.items():
+        scale = torch.cat(scales[columnwise])
+        flat.copy_(mx.store_scales(scale, *data.shape, columnwise=columnwise, swizzle=problem.layout.swizzle))
+    return sums
 
 
 def read_sizes(problem: Problem) -> tuple[list[int], list[int]]:

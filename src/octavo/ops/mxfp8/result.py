@@ -1,12 +1,13 @@
 """What `group_quantize_mxfp8` returns."""
 
+import functools
 from dataclasses import dataclass
-from itertools import islice
 
 import torch
 from torch import Tensor
 
 from octavo.formats import mx
+from octavo.ops.checks import FLOATS
 from octavo.ops.mxfp8.layout import Layout, Place
 
 
@@ -45,7 +46,7 @@ class MXFP8Group:
         """Member `index`, unpadded and unswizzled. Waits for the device, to read the sizes."""
         if not -len(self) <= index < len(self):
             raise IndexError(f"there is no member {index} in a group of {len(self)}")
-        place = next(islice(self._layout.places(*self._read_sizes()), index % len(self), None))
+        place = self._read_places()[index]
         return MXFP8Member(*self._unpack(place, columnwise=False), *self._unpack(place, columnwise=True))
 
     def dequantize(self, dtype: torch.dtype = torch.float32, *, columnwise: bool | None = None) -> Tensor:
@@ -53,20 +54,20 @@ class MXFP8Group:
 
         They come from the rowwise form if there is one, unless `columnwise` says otherwise.
         """
+        if dtype not in (*FLOATS, torch.float64):
+            raise ValueError(f"dtype must be torch.float32, float64, bfloat16 or float16, not {dtype!r}")
         columnwise = self.rowwise_data is None if columnwise is None else columnwise
         if (self.columnwise_data if columnwise else self.rowwise_data) is None:
             raise ValueError(f"this group was not quantized {'columnwise' if columnwise else 'rowwise'}")
         values = self._sizes.new_zeros(self._layout.capacity, dtype=dtype)
-        for place in self._layout.places(*self._read_sizes()):
+        for place in self._read_places():
             data, scale = self._unpack(place, columnwise)
             assert data is not None and scale is not None
             values[place.data] = mx.dequantize(data, scale, columnwise=columnwise, dtype=dtype).flatten()
         return values.view(self._layout.shape)
 
-    def _read_sizes(self) -> tuple[list[int], list[int]]:
-        rows, columns = self._sizes.tolist()
-        self._layout.check_sizes(rows, columns)
-        return rows, columns
+    def _read_places(self) -> tuple[Place, ...]:
+        return _checked_places(self._layout, *map(tuple, self._sizes.tolist()))
 
     def _stored(self, place: Place, columnwise: bool) -> tuple[Tensor, Tensor] | None:
         """Views of one member's data and flat scales."""
@@ -84,3 +85,10 @@ class MXFP8Group:
         data, scale = stored
         swizzle = self._layout.swizzle
         return data, mx.load_scales(scale, place.rows, place.columns, columnwise=columnwise, swizzle=swizzle)
+
+
+@functools.lru_cache(maxsize=4)
+def _checked_places(layout: Layout, rows: tuple[int, ...], columns: tuple[int, ...]) -> tuple[Place, ...]:
+    """Cached, so that a loop over `member(i)` does not walk the whole group for each of them."""
+    layout.check_sizes(rows, columns)
+    return tuple(layout.places(rows, columns))
