@@ -79,10 +79,11 @@ def check_winners(logits, each, device, backend):
     """Each token is the one that transformers' scores and the row's noise single out."""
     state, rows = admit(each, len(logits), device)
     tokens = sample(logits.to(device).expand(len(each), -1), rows, state, backend=backend)
-    scores = {params: processed(logits, params) for params in {replace(params, seed=0) for params in each}}
+    unseeded = {repr(replace(params, seed=0)): params for params in each}
+    scores = {settings: processed(logits, params) for settings, params in unseeded.items()}
     for token, params in zip(tokens.tolist(), each, strict=True):
         noise = gumbel_noise(torch.arange(len(logits)), params.seed, 0, len(PROMPT + DRAWN))
-        assert token == (scores[replace(params, seed=0)] + noise * (params.temperature > 0)).argmax(), params
+        assert token == (scores[repr(replace(params, seed=0))] + noise * (params.temperature > 0)).argmax(), params
 
 
 def misfit(tokens, shares):

@@ -43,6 +43,24 @@ def in_fp32(operation):
     return mended
 
 
+def patch_once_per_launch():
+    """The interpreter patches the whole language at each call of a device function. Once per module will do."""
+    launch, patched = interpreter.GridExecutor.__call__, set()
+
+    def launch_afresh(executor, *args, **options):
+        patched.clear()
+        return launch(executor, *args, **options)
+
+    def call(function, *args, **options):
+        if function.fn.__module__ not in patched:
+            patched.add(function.fn.__module__)
+            interpreter._patch_lang(function.fn)
+        return function.rewrite()(*args, **options)
+
+    interpreter.GridExecutor.__call__ = launch_afresh
+    interpreter.InterpretedFunction.__call__ = call
+
+
 def mend():
     cast, dot, patch_tensor = (
         InterpreterBuilder.create_fp_to_fp,
@@ -66,3 +84,4 @@ def mend():
     for name in ("unary_op", "binary_op", "ternary_op", "create_fma"):
         setattr(InterpreterBuilder, name, in_fp32(getattr(InterpreterBuilder, name)))
     interpreter._patch_lang_tensor = allow_loop_bounds
+    patch_once_per_launch()

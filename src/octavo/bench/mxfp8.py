@@ -12,6 +12,7 @@ from torch import Tensor
 from octavo.bench.measurement import Measurement, relative_error, require_correct
 from octavo.bench.timing import Call, copies_past_cache, copy_bandwidth, time_in_turns
 from octavo.formats import mx
+from octavo.ops.backends import Backend
 from octavo.ops.mxfp8 import MXFP8Group, group_quantize_mxfp8
 from octavo.ops.mxfp8_mm import mxfp8_grouped_mm
 from octavo.ops.mxfp8_mm.reference import rounded
@@ -59,7 +60,7 @@ def measure(device: torch.device) -> Iterator[Measurement]:
     shape = (64, 512, 7168) if on_gpu else (2, 256, 512)
     for ragged in (False, True):
         for representation in REPRESENTATIONS:
-            members = _draw_members(representation, *shape, ragged)
+            members = draw_members(representation, *shape, ragged)
             name = f"{shape[0]} x ~{shape[1]} x {shape[2]}, {representation}{', ragged' if ragged else ''}"
             # Peers are slow to compile and to capture, so each gets the one layout that suits it.
             loop = not ragged and representation == "varying first"
@@ -70,7 +71,7 @@ def measure(device: torch.device) -> Iterator[Measurement]:
         yield from _measure_product(experts, rows, n, k, device)
 
 
-def _draw_members(representation: str, count: int, rows: int, columns: int, ragged: bool) -> Members:
+def draw_members(representation: str, count: int, rows: int, columns: int, ragged: bool) -> Members:
     """Sizes around `rows` x `columns`: multiples of 128, or if `ragged` any rows and columns in multiples of 32."""
     draw = random.Random(0)
     row_step, column_step = (1, 32) if ragged else (128, 128)
@@ -89,19 +90,19 @@ def _measure_quantizer(
     x, sizes = members.draw(device), members.arguments(device)
     for label, directions in DIRECTIONS.items():
         options = {"rowwise": False in directions, "columnwise": True in directions}
-        contenders = {"octavo": [_checked_call(x, sizes | options, directions)]}
+        contenders = {"octavo": [checked_call(x, sizes | options, directions)]}
         if loop:
             contenders[LOOP] = [_loop(members.split(x), options)]
         if compiled:
             contenders["torch.compile"] = [partial(torch.compile(_torch_quantize, dynamic=False), x, directions)]
-        nbytes = x.nbytes + _quantized_bytes(x.numel(), len(directions))
+        nbytes = x.nbytes + quantized_bytes(x.numel(), len(directions))
         for contender, seconds in time_in_turns(contenders, device).items():
             yield _against_copy(f"{name}, {label}", contender, seconds, nbytes, bandwidth)
 
     dbias = "last_dims" not in sizes
-    call = _checked_call(x, sizes | {"activation": "gelu", "grad": members.draw(device), "dbias": dbias}, (False,))
+    call = checked_call(x, sizes | {"activation": "gelu", "grad": members.draw(device), "dbias": dbias}, (False,))
     seconds = time_in_turns({"octavo": [call]}, device)["octavo"]
-    nbytes = 2 * x.nbytes + _quantized_bytes(x.numel(), 1) + dbias * len(members.rows) * x[0].nbytes
+    nbytes = 2 * x.nbytes + quantized_bytes(x.numel(), 1) + dbias * len(members.rows) * x[0].nbytes
     yield _against_copy(f"{name}, GeLU gradient{' with dBias' if dbias else ''}", "octavo", seconds, nbytes, bandwidth)
 
 
@@ -111,11 +112,11 @@ def _measure_small_members(count: int, device: torch.device, bandwidth: float) -
     elements, sizes = sum(members.elements), members.arguments(device)
     inputs = [members.draw(device) for _ in range(copies_past_cache(2 * elements, 8))]
     contenders = {
-        "octavo": [_checked_call(x, sizes, (False,)) for x in inputs],
+        "octavo": [checked_call(x, sizes, (False,)) for x in inputs],
         LOOP: [_loop(members.split(x), {}) for x in inputs],
     }
     times = time_in_turns(contenders, device)
-    case, nbytes = f"{count} x up to 64 x 2048, rowwise", 2 * elements + _quantized_bytes(elements, 1)
+    case, nbytes = f"{count} x up to 64 x 2048, rowwise", 2 * elements + quantized_bytes(elements, 1)
     seconds = times["octavo"]
     yield Measurement(SUITE, case, "octavo", seconds, nbytes / seconds / 1e12, "TB/s", times[LOOP] / seconds, LOOP)
     yield _against_copy(case, LOOP, times[LOOP], nbytes, bandwidth)
@@ -163,16 +164,18 @@ def _measure_product(experts: int, rows: int, n: int, k: int, device: torch.devi
             yield Measurement(SUITE, case, contender, seconds, rate, "TFLOP/s", times[TORCH] / seconds, TORCH, error)
 
 
-def _checked_call(x: Tensor, options: dict[str, Any], directions: tuple[bool, ...]) -> Call:
+def checked_call(
+    x: Tensor, options: dict[str, Any], directions: tuple[bool, ...], backend: Backend | str = "auto"
+) -> Call:
     """The call to time, once its first and last members have matched the reference's."""
-    out = group_quantize_mxfp8(x, **options)
+    out = group_quantize_mxfp8(x, **options, backend=backend)
     expected = group_quantize_mxfp8(x, **options, backend="reference")
     for columnwise in directions:
         error = relative_error(_ends(out, columnwise), _ends(expected, columnwise))
         require_correct("group_quantize_mxfp8", error, 1e-3 if "activation" in options else 0)
     if out.dbias is not None and expected.dbias is not None:
         require_correct("dBias", relative_error(out.dbias, expected.dbias), 1e-3)
-    return partial(group_quantize_mxfp8, x, **options, out=out)
+    return partial(group_quantize_mxfp8, x, **options, out=out, backend=backend)
 
 
 def _ends(group: MXFP8Group, columnwise: bool) -> Tensor:
@@ -195,7 +198,7 @@ def _torch_quantize(x: Tensor, directions: tuple[bool, ...]) -> list[tuple[Tenso
     return [mx.quantize(x, E4M3, columnwise=columnwise) for columnwise in directions]
 
 
-def _quantized_bytes(elements: int, directions: int) -> int:
+def quantized_bytes(elements: int, directions: int) -> int:
     return directions * (elements + elements // mx.BLOCK)
 
 

@@ -1,6 +1,7 @@
 """How kernels are timed: inside a graph, in turns, as medians."""
 
 import math
+import random
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -22,7 +23,9 @@ def copies_past_cache(nbytes: int, most: int = 64) -> int:
 def time_in_turns(contenders: Mapping[str, Sequence[Call]], device: torch.device) -> dict[str, float]:
     """The median seconds per call of each contender. A contender's calls do the same work on different buffers."""
     timers = {name: _timer(calls, device) for name, calls in contenders.items()}
-    rounds = [{name: timer() for name, timer in timers.items()} for _ in range(ROUNDS)]
+    # A card that is short of power is slowest just after the hungriest contender, so the order changes every round.
+    order = random.Random(0)
+    rounds = [{name: timers[name]() for name in order.sample(list(timers), len(timers))} for _ in range(ROUNDS)]
     return {name: statistics.median(times[name] for times in rounds) for name in contenders}
 
 

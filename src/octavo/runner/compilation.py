@@ -15,12 +15,14 @@ class CompileCounter:
         from triton import knobs
 
         self.count = 0
-        self._earlier_hook = knobs.runtime.jit_post_compile_hook
-        knobs.runtime.jit_post_compile_hook = self
+        # Not `jit_post_compile_hook`: once that is set, a kernel whose constants are not JSON fails to compile.
+        self._earlier_listener = knobs.compilation.listener
+        knobs.compilation.listener = self
 
-    def __call__(self, **details: Any) -> Any:
+    def __call__(self, **details: Any) -> None:
         self.count += 1
-        return self._earlier_hook(**details) if self._earlier_hook else None
+        if self._earlier_listener:
+            self._earlier_listener(**details)
 
 
 @functools.cache

@@ -8,7 +8,7 @@ import triton
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, warpgroup_mma
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, warpgroup_mma, warpgroup_mma_wait
 
 from octavo.formats import BLOCK
 from octavo.ops.device_code import await_inputs, launch
@@ -40,6 +40,20 @@ def block_scales(x_scale, x_stride, w_scale, w_stride, step, K, BLOCKS: gl.const
         block = gl.minimum(step * BLOCKS + i, (K - 1) // _BLOCK)  # the operands are zero past K
         scales += (gl.load(x_scale + block * x_stride), gl.load(w_scale + block * w_stride))
     return scales
+
+
+@gluon.jit
+def add_blocks(sums, w, x, scales):
+    """All of a step's blocks multiply at once, each into a sum of its own, which is then scaled."""
+    BLOCKS: gl.constexpr = len(scales) // 2
+    parts: gl.tuple = ()
+    for i in gl.static_range(BLOCKS):
+        w_block, x_block = w.slice(i * _BLOCK, _BLOCK, 1), x.slice(i * _BLOCK, _BLOCK, 1)
+        parts += (warpgroup_mma(w_block, x_block.permute((1, 0)), gl.zeros_like(sums), use_acc=False, is_async=True),)
+    finished = warpgroup_mma_wait(0, deps=parts)
+    for i in gl.static_range(BLOCKS):
+        sums += (finished if BLOCKS == 1 else finished[i]) * (scales[2 * i] * scales[2 * i + 1])[None, :]
+    return sums
 
 
 @gluon.jit(do_not_specialize=["M", "K", "x_scale_block_stride", "w_scale_stride"])
@@ -88,10 +102,7 @@ def streaming_kernel(
         mbarrier.wait(landed.index(stage), step // STAGES & 1)
         # Each step starts from zero: the tensor cores keep only about 14 bits of an FP8 sum.
         if BLOCKED:
-            for i in gl.static_range(BLOCKS):
-                w_block, x_block = w.slice(i * _BLOCK, _BLOCK, 1), x.slice(i * _BLOCK, _BLOCK, 1)
-                part = warpgroup_mma(w_block, x_block.permute((1, 0)), zero, use_acc=False)
-                sums += part * (scales[2 * i] * scales[2 * i + 1])[None, :]
+            sums = add_blocks(sums, w, x, scales)
         else:
             sums += warpgroup_mma(w, x.permute((1, 0)), zero, use_acc=False)
         if step + STAGES < steps:
