@@ -20,8 +20,10 @@ def test_every_layout_and_peer_has_its_rows():
 
 def test_a_wrong_result_is_not_timed(monkeypatch):
     quantize = mxfp8.group_quantize_mxfp8
-    monkeypatch.setattr(
-        mxfp8, "group_quantize_mxfp8", lambda x, **options: quantize(x if "backend" in options else 2 * x, **options)
-    )
+
+    def wrong_unless_reference(x, backend, **options):
+        return quantize(x if backend == "reference" else 2 * x, backend=backend, **options)
+
+    monkeypatch.setattr(mxfp8, "group_quantize_mxfp8", wrong_unless_reference)
     with pytest.raises(RuntimeError, match="is wrong"):
         next(mxfp8.measure(torch.device("cpu")))

@@ -146,4 +146,5 @@ def test_the_27b_compiles_for_sm_90(compile_for_sm_90, backend, scan):
 
 
 def test_counts_and_unaligned_slices_compile_nothing_new(compile_for_sm_90):
-    assert len(compile_for_sm_90(run_steps, (2, 6), [(0, 1), (1, 16), (2, 17), (3, 1), (16, 2)])) == 4
+    builds = compile_for_sm_90(run_steps, (2, 6), [(0, 1), (1, 16), (2, 17), (3, 1), (16, 2), (17, 1)])
+    assert len(builds) == 5  # three for prefill, and the decode step's tiles for few and for many rows

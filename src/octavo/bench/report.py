@@ -38,7 +38,7 @@ class Report:
         if plot_file and plot_file.suffix.lower() not in PLOT_SUFFIXES:
             raise ValueError(f"the plot file {plot_file} must end in {', '.join(PLOT_SUFFIXES)}")
         if plot_file and importlib.util.find_spec("matplotlib") is None:
-            raise ValueError("a plot needs matplotlib: pip install 'octavo[plot]'")
+            raise ValueError("a plot needs matplotlib: pip install matplotlib")
         for path in filter(None, (json_file, plot_file)):
             _require_writable(path)
         self._json_file, self._plot_file = json_file, plot_file

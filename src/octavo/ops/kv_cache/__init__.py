@@ -1,5 +1,7 @@
 """The paged cache of keys and values: its layout, and writing to it."""
 
+import sys
+
 import torch
 from torch import Tensor
 
@@ -18,7 +20,7 @@ def allocate_kv_cache(
 ) -> tuple[Tensor, Tensor]:
     """Uninitialized `(k, v)`, each `[num_pages, page_size, num_kv_heads, head_dim]`, strided for speed on `device`."""
     sizes = {"num_pages": num_pages, "page_size": page_size, "num_kv_heads": num_kv_heads, "head_dim": head_dim}
-    num_pages, page_size, num_kv_heads, head_dim = (integer(name, size, 1) for name, size in sizes.items())
+    num_pages, page_size, num_kv_heads, head_dim = (integer(name, size, 1, sys.maxsize) for name, size in sizes.items())
     if page_size % 16:
         raise ValueError(f"page_size must be a multiple of 16, not {page_size}")
     if dtype not in CACHE_DTYPES:

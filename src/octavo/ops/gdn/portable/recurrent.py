@@ -15,7 +15,7 @@ from octavo.ops.gdn.problem import Gates, Problem
 def recurrent(problem: Problem, backend: Backend) -> None:
     q, k, v, gates, states = problem.q, problem.k, problem.v, problem.gates, problem.states
     (_, key_heads, key_dim), (_, value_heads, value_dim) = k.shape, v.shape
-    tile = backend.tile("gdn.recurrent", q.device, problem.sequences)
+    tile = backend.tile("gdn.recurrent", q.device, problem.sequences, key_dim=key_dim)
     columns = min(tile["columns"], triton.next_power_of_2(value_dim))
     launch(
         _recurrent, (problem.sequences * value_heads * triton.cdiv(value_dim, columns),), q.device,
@@ -32,7 +32,7 @@ def convolve_and_step(
 ) -> None:
     """A layer's whole decode step in one launch. Token n belongs to row n."""
     rows, value_heads, value_dim = out.shape
-    tile = backend.tile("gdn.step", out.device, rows, heads=value_heads)
+    tile = backend.tile("gdn.step", out.device, rows, heads=value_heads, key_dim=weights.key_dim)
     columns = min(tile["columns"], triton.next_power_of_2(value_dim))
     launch(
         _convolve_and_step, (rows * value_heads * triton.cdiv(value_dim, columns),), out.device,
