@@ -111,3 +111,21 @@ def test_what_low_precision_costs_tiny_hybrid(device, backend, options, limit):
     kl = mean_kl(oracle(folder).logits(tokens), logits)
     print(f"mean KL {kl:.5f}")
     assert kl <= limit
+
+
+@pytest.mark.parametrize(
+    ("options", "limit"),
+    [
+        ({"quantization": "fp8"}, 0.03),
+        ({"quantization": "fp8", "kv_cache_dtype": "fp8"}, 0.04),
+        ({"quantization": "int8"}, 0.04),
+    ],
+    ids=str,
+)
+def test_what_low_precision_costs_smollm2(device, options, limit):
+    """Its activations have outliers, as those of large models do."""
+    name, backend = hub_model(), Backend("auto" if device.type == "cuda" else "reference")
+    tokens = python_source(name, 256)
+    kl = mean_kl(oracle(name).logits(tokens), logits_of(load(name, device=device, backend=backend, **options), tokens))
+    print(f"mean KL {kl:.5f}")
+    assert kl <= limit
