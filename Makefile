@@ -1,8 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
-MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
-PROMPT ?= Explain in two sentences why the sky is blue.
+MODEL = HuggingFaceTB/SmolLM2-135M-Instruct
+PROMPT = Explain in two sentences why the sky is blue.
 export MODEL PROMPT
 # With an NVIDIA GPU, the release that the kernels are measured on.
 TORCH ?= $(if $(shell command -v nvidia-smi),2.11.0,2.13.0)
