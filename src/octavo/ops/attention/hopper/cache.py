@@ -5,6 +5,8 @@ it must hold 4t to 4t + 3. Rather than exchange weights between threads, the cop
 position 8h + 2t + e receives key 4t + 2h + e. The cache itself stays in plain order.
 """
 
+from typing import Any, NamedTuple
+
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -13,6 +15,14 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from octavo.formats import FP8
 from octavo.ops.gluon import barrier, describe, reinterpret, tma_load
+
+
+class Ring(NamedTuple):
+    """The stages of K or V, each with a barrier for "loaded" and one for "read by every warpgroup"."""
+
+    tiles: Any
+    landed: Any
+    free: Any
 
 
 def describe_cache(k: Tensor, v: Tensor, keys: int) -> tuple[TensorDescriptor, TensorDescriptor]:
@@ -34,15 +44,15 @@ def allocate_tiles(CACHE, STAGES: gl.constexpr, ROWS: gl.constexpr, COLUMNS: gl.
 
 
 @gluon.jit
-def copy_tile(CACHE, at, tiles, landed, free, count):
+def copy_tile(CACHE, at, ring, count):
     """Refill the oldest stage, once every warpgroup has freed it."""
+    tiles, landed, free = ring
     STAGES: gl.constexpr = tiles.shape[0]
     stage = count % STAGES
     mbarrier.wait(free.index(stage), (count // STAGES & 1) ^ 1)
     mbarrier.expect(landed.index(stage), CACHE.block_type.nbytes)
-    tma_load(
-        CACHE, at, landed.index(stage), reinterpret(tiles.index(stage), CACHE.dtype, CACHE.block_shape, CACHE.layout)
-    )
+    arrived = landed.index(stage)
+    tma_load(CACHE, at, arrived, reinterpret(tiles.index(stage), CACHE.dtype, CACHE.block_shape, CACHE.layout))
 
 
 @gluon.jit
@@ -50,7 +60,7 @@ def load_tiles(K, V, rings, pages, PAGE: gl.constexpr):
     """The loading warp."""
     k_ring, v_ring = rings
     page_table, begin, end = pages
-    KEYS: gl.constexpr = k_ring[0].shape[1]
+    KEYS: gl.constexpr = k_ring.tiles.shape[1]
     head = gl.program_id(1)
     upcoming = gl.load(page_table + begin * KEYS // PAGE, begin < end)
     for tile in range(begin, end):
@@ -58,11 +68,11 @@ def load_tiles(K, V, rings, pages, PAGE: gl.constexpr):
         upcoming = gl.load(page_table + (tile + 1) * KEYS // PAGE, tile + 1 < end)
         if K.dtype.is_fp8():
             page_of_head = page * gl.num_programs(1) + head
-            copy_tile(K, [page_of_head * (PAGE // 16) + offset // 16, 0, 0, 0, 0], *k_ring, tile - begin)
-            copy_tile(V, [page_of_head, 0, offset], *v_ring, tile - begin)
+            copy_tile(K, [page_of_head * (PAGE // 16) + offset // 16, 0, 0, 0, 0], k_ring, tile - begin)
+            copy_tile(V, [page_of_head, 0, offset], v_ring, tile - begin)
         else:
-            copy_tile(K, [page, head, offset, 0], *k_ring, tile - begin)
-            copy_tile(V, [page, head, offset, 0], *v_ring, tile - begin)
+            copy_tile(K, [page, head, offset, 0], k_ring, tile - begin)
+            copy_tile(V, [page, head, offset, 0], v_ring, tile - begin)
 
 
 @gluon.jit

@@ -1,5 +1,7 @@
 """Attention on Hopper. One warp loads K and V; up to three warpgroups attend with 64 rows each."""
 
+from typing import Any, NamedTuple
+
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
@@ -19,7 +21,14 @@ from octavo.ops.attention.device_code import (
     store_rows,
     weigh,
 )
-from octavo.ops.attention.hopper.cache import allocate_tiles, clear_stale, in_key_order, keys_of_columns, load_tiles
+from octavo.ops.attention.hopper.cache import (
+    Ring,
+    allocate_tiles,
+    clear_stale,
+    in_key_order,
+    keys_of_columns,
+    load_tiles,
+)
 from octavo.ops.attention.hopper.folding import allocate_folded, clear_folded, fold, unfold
 from octavo.ops.attention.work import find_keys, find_rows
 from octavo.ops.device_code import await_inputs
@@ -30,6 +39,17 @@ GROUP_ROWS = gl.constexpr(64)
 PIECE = gl.constexpr(64)
 # The narrowest matrix instruction.
 ONES = gl.constexpr(8)
+
+
+class Bounds(NamedTuple):
+    """Key tiles: the first, and those that every row sees whole. Keys: those that hold live values, and the window."""
+
+    begin: Any
+    whole_begin: Any
+    whole_end: Any
+    first_live: Any
+    end_live: Any
+    window: Any
 
 
 @gluon.jit
@@ -108,6 +128,13 @@ def visit(tile, state, shared, rows, bounds, softcap, alibi_slopes):
 
 
 @gluon.jit
+def fold_state(state, folded, folded_top):
+    """Returns the state with its sums folded, and the new units of what `folded` holds."""
+    sums, peak, top, total = state
+    return (fold(sums, folded, gl.exp2(folded_top - top)), peak, top, total), top
+
+
+@gluon.jit
 def allocate_own(K, HEAD_DIM: gl.constexpr):
     """A warpgroup's own shared memory: its queries and, in FP8, the folded sums."""
     own: gl.tuple = (allocate_tiles(K, 1, GROUP_ROWS, HEAD_DIM).index(0),)
@@ -120,36 +147,40 @@ def allocate_own(K, HEAD_DIM: gl.constexpr):
 def attend(warpgroup, common, GROUP: gl.constexpr, FOLD: gl.constexpr):
     """One warpgroup's 64 rows, from the queries to the output."""
     own, span = warpgroup
+    start, _, _ = span  # the sequence's first token, its number of tokens, and this warpgroup's first row
     cache, inputs, outputs, logs, options, context, bounds, end = common
     q_scale, alibi_slopes, sinks, q_descale, k_descale, v_descale, output_scale, softmax_scale, softcap = options
-    queries, begin = own[0], bounds[0]
-    shared = (queries,) + cache
+    ones, k_ring, v_ring = cache
+    queries, begin = own[0], bounds.begin
+    shared = queries, ones, k_ring, v_ring
     HEAD_DIM: gl.constexpr = queries.shape[1]
-    SCORES: gl.constexpr = accumulator_layout(shared[2][0].shape[1], queries.dtype)
+    SCORES: gl.constexpr = accumulator_layout(k_ring.tiles.shape[1], queries.dtype)
     SUMS: gl.constexpr = accumulator_layout(HEAD_DIM, queries.dtype)
-    token_count, head_count = outputs[3], outputs[4]
+    _, _, _, token_count, head_count = outputs
     tokens, heads, live = place_rows(span, GROUP, SCORES)
     factors = row_factors(tokens * head_count + heads, live, softmax_scale, q_scale, q_descale, k_descale)
-    rows = context + tokens - span[0], heads, factors
+    rows = context + tokens - start, heads, factors
     load_queries(queries, *inputs, span, GROUP)
 
-    state = (gl.zeros([GROUP_ROWS, HEAD_DIM], gl.float32, SUMS),) + start_softmax(heads, sinks)
+    sums = gl.zeros([GROUP_ROWS, HEAD_DIM], gl.float32, SUMS)
+    state = (sums,) + start_softmax(heads, sinks)
     if FOLD:
-        folded, folded_top = own[1], state[2]
-        clear_folded(folded, state[0])
+        sums, _, folded_top, _ = state
+        folded = own[1]
+        clear_folded(folded, sums)
         # The first tile is folded on its own: it often holds one dominant key, beside which small sums would vanish.
         for first in range(begin + 1 - FOLD, end, FOLD):
             for tile in range(gl.maximum(first, begin), gl.minimum(first + FOLD, end)):
                 state = visit(tile, state, shared, rows, bounds, softcap, alibi_slopes)
             if first + FOLD < end:
-                state = (fold(state[0], folded, gl.exp2(folded_top - state[2])),) + state[1:]
-                folded_top = state[2]
-        state = (unfold(state[0], folded, gl.exp2(folded_top - state[2])),) + state[1:]
+                state, folded_top = fold_state(state, folded, folded_top)
     else:
         for tile in range(begin, end):
             state = visit(tile, state, shared, rows, bounds, softcap, alibi_slopes)
 
     sums, _, top, total = state
+    if FOLD:
+        sums = unfold(sums, folded, gl.exp2(folded_top - top))
     store_lse(top, total, tokens * head_count + heads, live, *logs, token_count * head_count)
     pieces = split_columns(sums * by_row(normalizers(total, v_descale, output_scale), sums), PIECE)
     OUT: gl.constexpr = accumulator_layout(PIECE, queries.dtype)
@@ -170,8 +201,8 @@ def attention_kernel(
     ROWS: gl.constexpr = WARPGROUPS * GROUP_ROWS
     k_tiles = allocate_tiles(K, STAGES, KEYS, HEAD_DIM)
     v_tiles = allocate_tiles(V, STAGES, V.block_shape[-2], V.block_shape[-1])
-    k_ring = k_tiles, allocate_barriers(STAGES, 1), allocate_barriers(STAGES, WARPGROUPS)
-    v_ring = v_tiles, allocate_barriers(STAGES, 1), allocate_barriers(STAGES, WARPGROUPS)
+    k_ring = Ring(k_tiles, allocate_barriers(STAGES, 1), allocate_barriers(STAGES, WARPGROUPS))
+    v_ring = Ring(v_tiles, allocate_barriers(STAGES, 1), allocate_barriers(STAGES, WARPGROUPS))
     ones = allocate_tiles(K, 1, ONES, KEYS).index(0)
     if FOLD:
         # As bytes: ptxas miscompiles a converted constant that fills both halves of a register.
@@ -189,7 +220,7 @@ def attention_kernel(
         return
     last_position = context + gl.minimum((first_row + ROWS - 1) // GROUP, count - 1)
     begin, whole_begin, whole_end, end = find_keys(context + first_row // GROUP, last_position, window, KEYS)
-    bounds = begin, whole_begin, whole_end, context - window + 1, context + count, window
+    bounds = Bounds(begin, whole_begin, whole_end, context - window + 1, context + count, window)
     outputs = out, out_strides, partial, tokens, gl.num_programs(1) * GROUP
 
     options = q_scale, alibi_slopes, sinks, q_descale, k_descale, v_descale, output_scale, softmax_scale, softcap
@@ -198,6 +229,7 @@ def attention_kernel(
     for i in gl.static_range(WARPGROUPS):
         warpgroups += ((allocate_own(K, HEAD_DIM), (start, count, first_row + i * GROUP_ROWS)),)
     pages = page_table + sequence.to(gl.int64) * table_stride, begin, end
+    # The loader gives most of its registers to the warpgroups, of which only the first `WARPGROUPS` start.
     gl.warp_specialize(
         [
             (attend, (warpgroups[0], common, GROUP, FOLD)),

@@ -4,6 +4,8 @@ One warp loads, and two or three warpgroups multiply 64 tokens each. Their FP8 a
 truncate, so a long sum would drift by several percent: every `FOLD` steps it joins a total in FP32 and starts again.
 """
 
+from typing import Any, NamedTuple
+
 import triton
 from torch import Tensor
 from triton.experimental import gluon
@@ -37,6 +39,15 @@ from octavo.ops.tiles import Tile
 TOKENS = gl.constexpr(64)  # of one warpgroup
 DEPTH = gl.constexpr(BLOCK)  # of a step
 _BLOCK = gl.constexpr(BLOCK)
+
+
+class Ring(NamedTuple):
+    """The stages in shared memory, each with a barrier for "loaded" and one for "read by every warpgroup"."""
+
+    inputs: Any  # each warpgroup's stages, one after the other
+    weights: Any
+    landed: Any
+    free: Any
 
 
 def multiply(product: Product, out: Tensor, tile: Tile) -> None:
@@ -81,8 +92,8 @@ def await_operands(ring, step, GROUP: gl.constexpr):
 
 @gluon.jit
 def release(ring, step, wanted=True):
-    free = ring[3]
-    mbarrier.arrive(free.index((step + free.shape[0]) % free.shape[0]), pred=wanted)
+    STAGES: gl.constexpr = ring.weights.shape[0]
+    mbarrier.arrive(ring.free.index((step + STAGES) % STAGES), pred=wanted)
 
 
 @gluon.jit
@@ -105,17 +116,18 @@ def tile_scaled_by_rows(
 ):
     M, N, steps, _ = sizes
     x_scale, x_scale_stride, _, w_scale, _ = scales
-    LAYOUT: gl.constexpr = accumulator_layout(COLUMNS, ring[0].dtype)
+    LAYOUT: gl.constexpr = accumulator_layout(COLUMNS, ring.inputs.dtype)
     SPREAD: gl.constexpr = gl.BlockedLayout([COLUMNS // 128], [32], [4], [0])
     # The scales are read first, to hide their latency. Spread over the threads they take few registers.
     tokens, columns = m + gl.arange(0, TOKENS, gl.SliceLayout(1, LAYOUT)), n + gl.arange(0, COLUMNS, SPREAD)
     token_scales = gl.load(x_scale + tokens * x_scale_stride, tokens < M)
     column_scales = gl.load(w_scale + columns, columns < N)
-    if ring[0].dtype == gl.int8:
+    if ring.inputs.dtype == gl.int8:
         sums = sum_steps(gl.zeros([TOKENS, COLUMNS], gl.int32, LAYOUT), ring, count, steps, GROUP).to(gl.float32)
     else:
         # The warpgroups fold at different steps, so that one of them keeps the tensor cores busy.
-        FIRST: gl.constexpr = FOLD - GROUP * FOLD // (ring[0].shape[0] // ring[1].shape[0])
+        GROUPS: gl.constexpr = ring.inputs.shape[0] // ring.weights.shape[0]
+        FIRST: gl.constexpr = FOLD - GROUP * FOLD // GROUPS
         zero = gl.zeros([TOKENS, COLUMNS], gl.float32, LAYOUT)
         sums = sum_steps(zero, ring, count, gl.minimum(FIRST, steps), GROUP)
         for start in range(FIRST, steps, FOLD):
@@ -148,8 +160,9 @@ def add_blocks(sums, ring, count, first, scales, STEPS: gl.constexpr, GROUP: gl.
             running = start_step(ring, count + first + i + 1, zero, GROUP)
         part = warpgroup_mma_wait(1 if i + 1 < STEPS else 0, deps=(earlier,))
         release(ring, count + first + i)
+        token_scale, weight_scale = factors[i]
         # Volatile, or the compiler would put this off behind the later products, and spill.
-        operands = [part, (factors[i][0] * factors[i][1])[:, None], sums]
+        operands = [part, (token_scale * weight_scale)[:, None], sums]
         sums = gl.inline_asm_elementwise("fma.rn.f32 $0, $1, $2, $3;", "=r,r,r,r", operands, gl.float32, False, 1)
     return sums
 
@@ -159,11 +172,12 @@ def tile_scaled_by_blocks(ring, count, m, n, sizes, scales, GROUP: gl.constexpr)
     """Each step's product is scaled and added in FP32, so nothing needs folding."""
     M, _, steps, _ = sizes
     x_scale, x_scale_stride, x_scale_block_stride, w_scale, w_scale_stride = scales
-    LAYOUT: gl.constexpr = accumulator_layout(_BLOCK, ring[0].dtype)
+    LAYOUT: gl.constexpr = accumulator_layout(_BLOCK, ring.inputs.dtype)
     tokens = gl.minimum(m + gl.arange(0, TOKENS, gl.SliceLayout(1, LAYOUT)), M - 1)
     of_tile = x_scale + tokens * x_scale_stride, x_scale_block_stride, w_scale + n // _BLOCK * w_scale_stride
     # Three warpgroups have no registers for a second product, and hide one another's waits instead.
-    RUN: gl.constexpr = 4 if ring[0].shape[0] == 2 * ring[1].shape[0] else 1
+    GROUPS: gl.constexpr = ring.inputs.shape[0] // ring.weights.shape[0]
+    RUN: gl.constexpr = 4 if GROUPS == 2 else 1
     sums = gl.zeros([TOKENS, _BLOCK], gl.float32, LAYOUT)
     for first in range(0, steps - RUN + 1, RUN):
         sums = add_blocks(sums, ring, count, first, of_tile, RUN, GROUP)
@@ -217,10 +231,11 @@ def persistent_kernel(
     inputs = gl.allocate_shared_memory(X.dtype, [GROUPS * STAGES] + X.block_shape, X.layout)
     weights = gl.allocate_shared_memory(W.dtype, [STAGES] + W.block_shape, W.layout)
     staged = gl.allocate_shared_memory(OUT.dtype, [GROUPS] + OUT.block_shape, OUT.layout)
-    ring = inputs, weights, allocate_barriers(STAGES, 1), allocate_barriers(STAGES, GROUPS)
+    ring = Ring(inputs, weights, allocate_barriers(STAGES, 1), allocate_barriers(STAGES, GROUPS))
     sizes = M, N, gl.cdiv(K, DEPTH), tiles
     common = OUT, staged, ring, sizes, (x_scale, x_scale_stride, x_scale_block_stride, w_scale, w_scale_stride), bias
     await_inputs(EARLY)
+    # The loader gives most of its registers to the warpgroups, of which only the first `GROUPS` start.
     gl.warp_specialize(
         [
             (compute, (common, COLUMNS, BAND, FOLD, 0)),
