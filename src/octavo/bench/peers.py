@@ -34,7 +34,9 @@ class Peers:
 
     def __init__(self, loaded: Loaded) -> None:
         from transformers import AutoModelForCausalLM
+        from transformers.utils.logging import disable_progress_bar
 
+        disable_progress_bar()
         self._loaded, self._device = loaded, loaded.model.device
         folder = open_checkpoint(loaded.config.model, revision=loaded.config.revision).folder
         dtypes = (torch.float32, torch.bfloat16) if self._device.type == "cpu" else (torch.bfloat16,)

@@ -34,7 +34,7 @@ class EngineConfig:
     kv_cache_memory_bytes: int | None = _setting(None, "The budget for caches in bytes, in place of a share.")
     load_format: str = _setting("auto", "dummy makes random weights from config.json alone.", "auto", "dummy")
     backend: str = _setting("auto", "Which kernels run.", "auto", "reference", "cpu", "triton", "hopper")
-    enforce_eager: bool = _setting(False, "Run without CUDA graphs.")
+    enforce_eager: bool = _setting(False, "Run without CUDA graphs, or a CPU's replayed steps.")
     seed: int | None = _setting(0, "Seeds the requests that bring no seed of their own.")
     query_quantization: str = _setting(
         "per_token", "How queries meet an FP8 cache.", "per_token", "k_scale", "none", switch=True

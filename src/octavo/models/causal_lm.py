@@ -2,19 +2,17 @@
 
 from collections.abc import Callable, Sequence
 
-import torch
 from torch import Tensor
 
 from octavo.checkpoint.config import Config
 from octavo.checkpoint.weights import Weights
 from octavo.layers.batch import Batch
-from octavo.layers.caches import Cache, PageCache
+from octavo.layers.caches import Cache
 from octavo.layers.decoder import DecoderLayer
 from octavo.layers.head import Vocabulary
 from octavo.layers.norm import RmsNorm
 from octavo.layers.options import ModelOptions
 from octavo.layers.rope import RopeTable
-from octavo.models.cpu_graphs import CpuGraphs
 from octavo.ops.cpu import refusal as cpu_refusal
 
 
@@ -38,8 +36,9 @@ class CausalLM:
         self.rope, self.layers = rope, layers
         self.vocabulary = Vocabulary(weights, f"{prefix}.embed_tokens", config, self.backend)
         self.norm = RmsNorm(weights, f"{prefix}.norm", self.hidden_size, config.rms_norm_eps, self.backend, norm_offset)
-        compiled = self.device.type == "cpu" and self.backend.choose("decoding", self.device, cpu=cpu_refusal) == "cpu"
-        self._cpu_graphs = CpuGraphs() if compiled else None
+        self.on_cpu_kernels = (
+            self.device.type == "cpu" and self.backend.choose("decoding", self.device, cpu=cpu_refusal) == "cpu"
+        )
 
     def load(self, progress: Callable[[int, int], None]) -> None:
         """Read the declared weights, reporting how many of the model's parts are done, and their number."""
@@ -61,6 +60,10 @@ class CausalLM:
 
     def embed(self, token_ids: Tensor) -> Tensor:
         """`[tokens]` to `[tokens, hidden]`."""
+        if self.on_cpu_kernels:
+            from octavo.ops.cpu import rows
+
+            return rows.convert(self.vocabulary.table, self.hidden_size, self.dtype, token_ids.long().contiguous())
         return self.vocabulary.embed(token_ids)
 
     def forward(self, embeddings: Tensor, batch: Batch, outputs: Tensor | None = None) -> Tensor:
@@ -68,8 +71,6 @@ class CausalLM:
 
         For the other tokens the last layer skips its output projection and MLP; without outputs, attention too.
         """
-        if self._cpu_graphs is not None and outputs is None and self._cpu_graphs.serves(batch):
-            return torch.add(*self._cpu_graphs.run(self._all_layers, embeddings, batch, self._pools()))
         update, residual = embeddings, None
         for layer in self.layers[:-1]:
             update, residual = layer(update, residual, batch)
@@ -77,6 +78,10 @@ class CausalLM:
             self.layers[-1].update_caches(update, residual, batch)
             return embeddings[:0]
         update, residual = self.layers[-1](update, residual, batch, outputs)
+        if self.on_cpu_kernels:
+            from octavo.ops.cpu import rows
+
+            return rows.add(update, residual)
         return update + residual
 
     def final_norm(self, hidden: Tensor) -> Tensor:
@@ -85,15 +90,3 @@ class CausalLM:
     def head(self, normed: Tensor) -> Tensor:
         """FP32 logits, `[rows, vocab_size]`. Rows are strided where 16 does not divide the vocabulary."""
         return self.vocabulary.logits(normed)
-
-    def _all_layers(self, embeddings: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
-        update, residual = self.layers[0](embeddings, None, batch)
-        for layer in self.layers[1:]:
-            update, residual = layer(update, residual, batch)
-        return update, residual
-
-    def _pools(self) -> list[Tensor]:
-        pools = [self.rope.cos_sin]
-        for cache in self.caches():
-            pools += [cache.keys, cache.values] if isinstance(cache, PageCache) else [cache.pool]
-        return pools

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from octavo.models import CausalLM
 from octavo.ops.sampling import sample
+from octavo.runner.cpu_graphs import CpuGraphs
 from octavo.runner.graphs import Graphs
 from octavo.runner.inputs import build_batch, pack, unpack
 from octavo.runner.results import PendingLogprobs, PendingStep, download
@@ -25,6 +26,7 @@ class Executor:
         self.skip_unused_logits = skip_unused_logits
         self.rows = DeviceRows(capacity, model.vocab_size, model.device)
         self.graphs: Graphs | None = None
+        self.cpu_graphs: CpuGraphs | None = None
 
     def launch(self, plan: StepPlan) -> PendingStep:
         step, shape = PendingStep(plan), Shape.of(plan)
@@ -53,7 +55,10 @@ class Executor:
     def _launch_decode(self, step: PendingStep, shape: Shape, graphs: Graphs | None) -> None:
         plan = step.plan
         sent = self._send(plan, {"step": pack(plan, shape)})
-        logits, token_ids = graphs.replay(sent["step"], shape) if graphs else self.run(sent["step"], shape, plan)
+        if self.cpu_graphs and self.cpu_graphs.serves(shape):
+            logits, token_ids = self.cpu_graphs.run(self.run, sent["step"], shape)
+        else:
+            logits, token_ids = graphs.replay(sent["step"], shape) if graphs else self.run(sent["step"], shape, plan)
         padding = shape.decoding - len(plan.decode_rows)
         self._report(step, sent, logits[padding:], token_ids[padding:])
 

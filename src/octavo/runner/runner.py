@@ -11,6 +11,7 @@ from octavo.log import logger, warn_once
 from octavo.models import CausalLM
 from octavo.runner import memory
 from octavo.runner.compilation import compile_counter, dry_run
+from octavo.runner.cpu_graphs import CpuGraphs
 from octavo.runner.executor import PIECE_ROWS, Executor
 from octavo.runner.graphs import Graphs, Recorder, capture_order
 from octavo.runner.results import PendingStep
@@ -40,6 +41,8 @@ class Runner:
             self.executor = Executor(model, capacity, settings.skip_unused_logits)
             if self._on_gpu:
                 self._warm_up(settings, progress or (lambda done, total: None))
+            elif model.on_cpu_kernels and not settings.enforce_eager:
+                self.executor.cpu_graphs = CpuGraphs()
         logger.info(
             "the cache holds %d tokens, for up to %d requests of up to %d tokens",
             capacity.pages * capacity.page_size,

@@ -6,6 +6,7 @@ from torch.nn.functional import pad
 
 from octavo.formats import FP8, QuantizedTensor, Scheme, quantize_weight
 from octavo.formats.activation import PLAIN, Activation
+from octavo.ops.cpu.huge_pages import SLAB_BYTES, in_huge_pages
 from octavo.ops.gemm.arranged import arrange_weight, linear
 from tests.support.measures import relative_error
 
@@ -93,3 +94,11 @@ def test_the_number_of_threads_changes_no_value():
     several = product(x, weight), product(x[:1], weight)
     torch.set_num_threads(1)
     assert several[0].equal(product(x, weight)) and several[1].equal(product(x[:1], weight))
+
+
+def test_weights_that_share_slabs_keep_their_values_while_others_die():
+    sizes = [3, 0, 1001, SLAB_BYTES // 2, 77, SLAB_BYTES // 2, SLAB_BYTES + 1, 5]
+    kept = {size: in_huge_pages(torch.full((size,), size % 101, dtype=torch.int8), torch.int8) for size in sizes}
+    del kept[3], kept[5]
+    kept[9] = in_huge_pages(torch.full((9,), 9.0), torch.bfloat16)
+    assert all(len(weight) == size and (weight == size % 101).all() for size, weight in kept.items())

@@ -1,10 +1,11 @@
-"""The other backends' tests of the sampler and of a GDN step, on the CPU kernels."""
+"""The other backends' tests of the sampler, a step's inputs and a GDN step, on the CPU kernels."""
 
 import pytest
 import torch
 
 from tests.layers import test_gdn_mixer as mixer
 from tests.ops import test_sampling as sampler
+from tests.ops import test_step_inputs as steps
 
 CPU = torch.device("cpu")
 
@@ -29,3 +30,19 @@ def test_draws_commit_and_no_rows_are_legal():
 )
 def test_gdn_steps_equal_whole_sequences(dtype, heads, dims, width):
     mixer.test_mixed_steps_equal_whole_sequences("cpu", dtype, heads, dims, width, CPU)
+
+
+@pytest.mark.parametrize("sizes", [(0, 0, 0), (5, 5, 0), (0, 1100, 1), (7, 515, 3)])
+def test_step_inputs(sizes):
+    steps.test_chunks_decoding_rows_and_padding(CPU, "cpu")
+    steps.test_the_kernel_equals_the_reference(CPU, "cpu", *sizes)
+
+
+@pytest.mark.parametrize(
+    ("part", "place", "value"), [(0, 1, 4), (0, 1, -1), (1, (1, 0), 4), (1, (2, 0), 8), (1, (2, 0), -1), (2, (0, 0), 4)]
+)
+def test_a_step_outside_the_page_table_is_refused(part, place, value):
+    sent, tables = steps.small_step(CPU)
+    sent[part][place] = value
+    with pytest.raises(ValueError, match="that the page table does not have"):
+        steps.step_inputs(sent, tables, backend="cpu")

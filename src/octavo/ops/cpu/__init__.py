@@ -1,4 +1,4 @@
-"""What the CPU kernels share. Only `refusal` may be used before it has returned None: the rest imports numba."""
+"""What the CPU kernels share. Most of it imports numba, so ask `refusal` first."""
 
 import functools
 import platform
@@ -13,7 +13,7 @@ def refusal() -> str | None:
     try:
         import numba
         from llvmlite import binding
-    except (ImportError, OSError) as error:
+    except Exception as error:  # beside a NumPy that it does not fit, it fails in many ways
         return f"numba cannot be imported ({error})"
     if numba.config.DISABLE_JIT:
         return "NUMBA_DISABLE_JIT is set"

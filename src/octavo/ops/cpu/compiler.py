@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import pickle
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -24,9 +25,10 @@ def compile_function(function: Callable[..., Any], arguments: int) -> Any:
     signature = numba.int64(*[numba.int64] * arguments)
     try:
         compiled = numba.cfunc(signature, cache=True, **_OPTIONS)(function)
-    except (OSError, RuntimeError):
+    except (OSError, RuntimeError, EOFError, pickle.UnpicklingError) as error:
         compiled = numba.cfunc(signature, **_OPTIONS)(function)
-        warn_once("the CPU kernels compile at every start; set NUMBA_CACHE_DIR to a folder that can be written")
+        flaw = "cannot be written" if isinstance(error, OSError | RuntimeError) else "is damaged"
+        warn_once(f"CPU kernels compile at every start, since their cache {flaw}; set NUMBA_CACHE_DIR to a new folder")
     if not compiled.cache_hits:
         _announce_compilation()
     return compiled
@@ -39,5 +41,9 @@ def _announce_compilation() -> None:
 
 @functools.cache
 def _shared_digest() -> str:
-    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    """Of every file from which a kernel may take a function or a constant."""
+    package = Path(__file__).parents[2]
+    names = [str(path.relative_to(package)) for part in ("formats", "ops") for path in (package / part).rglob("*.py")]
+    for_cpu = (name for name in sorted(names) if "hopper" not in name and "portable" not in name)
+    sources = b"".join((package / name).read_bytes() for name in for_cpu)
     return hashlib.sha256(sources).hexdigest()[:8]

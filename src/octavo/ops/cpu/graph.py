@@ -1,6 +1,5 @@
 """A CPU's counterpart of a CUDA graph: launches are recorded once, and then run again with no Python between them."""
 
-from array import array
 from collections.abc import Callable
 from typing import Any
 
@@ -14,30 +13,29 @@ _ALLOCATIONS = {torch.ops.aten.empty, torch.ops.aten.empty_like, torch.ops.aten.
 
 
 class Graph:
-    """Runs `work` and records its launches. It keeps what `work` allocates; all other tensors must outlive it.
+    """Runs `work` and records its launches. It keeps every tensor that they were given.
 
     `obstacle` names the first torch op that computed something, in which case the graph must not be replayed.
     """
 
     def __init__(self, work: Callable[[], tuple[Tensor, ...]]) -> None:
-        self._launches = array("q")
-        token = launch.recorded.set(self._launches)
+        self._recording = launch.Recording()
+        token = launch.recorded.set(self._recording)
         watcher = _Watcher()
         try:
             with watcher:
                 self.outputs = work()
         finally:
             launch.recorded.reset(token)
-        self._buffers, self.obstacle = watcher.buffers, watcher.obstacle
+        self.obstacle = watcher.obstacle
 
     def replay(self) -> None:
-        launch.run("octavo::graph", self._launches, torch.get_num_threads())
+        launch.run("octavo::graph", self._recording.launches, torch.get_num_threads())
 
 
 class _Watcher(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
-        self.buffers: list[Tensor] = []
         self.obstacle: str | None = None
 
     @classmethod
@@ -46,9 +44,8 @@ class _Watcher(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if func.overloadpacket in _ALLOCATIONS:
-            self.buffers.append(result)
-        elif self.obstacle is None and (func._schema.is_mutable or not _is_view(result, args)):
+        computes = func.overloadpacket not in _ALLOCATIONS and (func._schema.is_mutable or not _is_view(result, args))
+        if computes and self.obstacle is None:
             self.obstacle = str(func)
         return result
 

@@ -7,6 +7,7 @@ import struct
 import time
 from array import array
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -16,8 +17,15 @@ from octavo.log import logger, warn_once
 from octavo.ops.cpu import workers
 from octavo.ops.cpu.compiler import compile_function
 
-# While this holds a list of words, launches are also appended to it.
-recorded: contextvars.ContextVar["array[int] | None"] = contextvars.ContextVar("recorded", default=None)
+
+@dataclass
+class Recording:
+    launches: "array[int]" = field(default_factory=lambda: array("q"))
+    arguments: list[object] = field(default_factory=list)  # so that no tensor dies while a launch points at it
+
+
+# While this holds a recording, launches are also added to it.
+recorded: contextvars.ContextVar[Recording | None] = contextvars.ContextVar("recorded", default=None)
 # By address. A kernel's code lives as long as its object.
 _kernels: dict[int, "Kernel"] = {}
 
@@ -36,7 +44,8 @@ class Kernel:
         launch = array("q", [self._address, tasks, *map(_word, arguments)])
         launch.frombytes(bytes(8 * (workers.LAUNCH_WORDS - len(launch))))
         if (recording := recorded.get()) is not None:
-            recording.extend(launch)
+            recording.launches.extend(launch)
+            recording.arguments += arguments
         run(self._name, launch, tasks)
 
 

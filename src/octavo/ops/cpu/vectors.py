@@ -82,21 +82,24 @@ def transpose_runs(typing, kind, panel, factor, w, w_stride):
 
 
 @intrinsic(prefer_literal=True)
-def add_tile(typing, kind, height, out, out_stride, tokens, x, x_stride, panel, panel_stride, lines):
+def add_tile(typing, kind, height, out, out_stride, tokens, x, x_stride, panel, panel_stride, lines, ahead):
     """Adds `x[:tokens, :lines] @ panel[:lines, :16]` to the FP32 `out`, for at most `height` tokens.
 
-    An element of an INT16 panel, and then of `x`, is a pair.
+    An element of an INT16 panel, and then of `x`, is a pair. Unless `ahead` is None, it prefetches from there as
+    many bytes as it reads of `panel`.
     """
     code, count = kind.literal_value, height.literal_value
-    integer = code == INT16
+    integer, prefetches = code == INT16, ahead != types.none
 
     def emit(context, builder, signature, args):
-        out, out_stride, tokens, x, x_stride, panel, panel_stride, lines = args[2:]
+        out, out_stride, tokens, x, x_stride, panel, panel_stride, lines, ahead = args[2:]
         zero = ir.VectorType(i32 if integer else f32, 8)(None)
         totals = [[cgutils.alloca_once_value(builder, zero) for _ in range(2)] for _ in range(count)]
         present = [builder.icmp_signed("<", i64(token), tokens) for token in range(count)]
         rows = [builder.select(present[token], _at(builder, x, (token, x_stride)), x) for token in range(count)]
         with cgutils.for_range(builder, lines) as loop:
+            if prefetches:
+                _prefetch(builder, _at(builder, ahead, (loop.index, RUN * SIZES[code])))
             address = _at(builder, panel, (loop.index, panel_stride))
             line = _load(builder, address, i16, 2 * RUN) if integer else _run(builder, code, address)
             for row, pair in zip(rows, totals, strict=True):
@@ -109,7 +112,7 @@ def add_tile(typing, kind, height, out, out_stride, tokens, x, x_stride, panel, 
                     address = _at(builder, out, (token, out_stride), (half, 32))
                     _add_to(builder, address, _as_floats(builder, builder.load(total)))
 
-    return types.void(kind, height, *[types.int64] * 8), emit
+    return types.void(kind, height, *[types.int64] * 8, types.int64 if prefetches else types.none), emit
 
 
 def _at(builder, address, *terms):

@@ -47,6 +47,8 @@ def work(job):
         if mine:
             _atomic("add", ended, mine)
         stalled += _await(ended, tasks)
+        if _acquire(job + 8 * FAILED_KERNEL):
+            break  # later launches would take what it left unwritten for indices
     _atomic("min", job + 8 * LEAST_ACTIVE, _now() - began - stalled)
     return 0
 

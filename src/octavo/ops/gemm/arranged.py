@@ -11,6 +11,7 @@ from octavo.formats.activation import COLUMN_MULTIPLE, PLAIN, Activation, InputF
 from octavo.ops.backends import Backend
 from octavo.ops.checks import with_dense_rows
 from octavo.ops.cpu import refusal as cpu_refusal
+from octavo.ops.cpu.huge_pages import in_huge_pages
 from octavo.ops.gemm import multiply
 from octavo.ops.gemm.product import Product
 from octavo.ops.gemm.shuffle import ROWS, pad_matrix, shuffle_weight
@@ -59,7 +60,7 @@ def arrange_weight(
     for_cpu = stored.is_cpu and Backend.of(backend).choose("gemm", stored.device, cpu=cpu_refusal) == "cpu"
     if isinstance(weight, Tensor):
         if for_cpu and weight.shape[0] % ROWS == weight.shape[1] % ROWS == 0:
-            return ArrangedWeight(_narrowest(weight.contiguous()), for_cpu_kernel=True)
+            return ArrangedWeight(in_huge_pages(weight, _narrowest(weight)), for_cpu_kernel=True)
         return ArrangedWeight(weight)
     n, k = weight.values.shape
     values, scale = pad_matrix(weight.values, n + -n % ROWS, k + -k % COLUMN_MULTIPLE), weight.scale
@@ -67,17 +68,19 @@ def arrange_weight(
     if weight.scheme is not Scheme.FP8_BLOCK:
         scale = pad(scale, (0, 0, 0, -n % ROWS), value=1.0)
     values = shuffle_weight(values) if shuffled else values.contiguous()
+    if for_cpu:
+        values = in_huge_pages(values, values.dtype)
     input_format = PLAIN if for_cpu else InputFormat(False, weight.scheme)
     return ArrangedWeight(values, scale.contiguous(), weight.scheme, shuffled, input_format, for_cpu)
 
 
-def _narrowest(weight: Tensor) -> Tensor:
-    """In 16 bits if that loses nothing, as with a 16-bit checkpoint run in FP32. Decoding then reads half as much."""
+def _narrowest(weight: Tensor) -> torch.dtype:
+    """16 bits if that loses nothing, as with a 16-bit checkpoint run in FP32. Decoding then reads half as much."""
     if weight.dtype == torch.float32:
         for dtype in torch.bfloat16, torch.float16:
             if all(rows.to(dtype).float().equal(rows) for rows in weight.split(1024)):
-                return weight.to(dtype)
-    return weight
+                return dtype
+    return weight.dtype
 
 
 def linear(

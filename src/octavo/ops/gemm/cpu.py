@@ -24,6 +24,7 @@ from octavo.ops.cpu.elements import (
     unpack,
 )
 from octavo.ops.cpu.launch import Kernel
+from octavo.ops.cpu.rows import convert
 from octavo.ops.cpu.vectors import RUN, TILE_TOKENS, add_dots, add_tile, transpose_runs
 from octavo.ops.gemm.shuffle import ROWS
 
@@ -50,9 +51,9 @@ def multiply(
     if w.dtype == torch.int8:
         x, x_scale = _to_int16(x, k)
     elif x.dtype != torch.float32 or x.shape[1] != k:
-        x = _convert(x, k, torch.float32)
+        x = convert(x, k, torch.float32)
     if bias is not None and bias.dtype != torch.float32:
-        bias = _convert(bias[None], n, torch.float32)
+        bias = convert(bias[None], n, torch.float32)
     out = torch.empty((tokens, n), dtype=torch.float32, device=x.device)
     size = w.element_size()
     w_stride, w_step = (RUN, ROWS * RUN) if shuffled else (k * size, RUN * size)
@@ -61,7 +62,7 @@ def multiply(
     kernel(KINDS[w.dtype])(
         -(-n // rows), out, x, x.stride(0) * x.element_size(), x_scale, w, w_stride, w_step, *scales, bias, tokens, n, k
     )
-    return out if dtype == torch.float32 else _convert(out, n, dtype)
+    return out if dtype == torch.float32 else convert(out, n, dtype)
 
 
 @functools.cache
@@ -130,7 +131,9 @@ def _paneled(kind: int) -> Kernel:
                             store(F32, out, index * n + first + row, 0)
                 for row in range(0, rows, ROWS):
                     tile, panel = out + 4 * (token * n + first + row), panels + 4 * row * lines
-                    add_tile(panel_kind, TILE_TOKENS, tile, 4 * n, count, inputs, x_stride, panel, 4 * ROWS, lines)
+                    add_tile(
+                        panel_kind, TILE_TOKENS, tile, 4 * n, count, inputs, x_stride, panel, 4 * ROWS, lines, None
+                    )
                 if start + columns == k:
                     for index in range(token, token + count):
                         target = out + 4 * index * n
@@ -185,23 +188,3 @@ def _rounding(kind: int) -> Kernel:
         return 0
 
     return Kernel(rounding)
-
-
-def _convert(x: Tensor, columns: int, dtype: torch.dtype) -> Tensor:
-    """`x` in `dtype`, padded to `columns`. A graph could not record torch's own conversion."""
-    out = x.new_empty((x.shape[0], columns), dtype=dtype)
-    _conversion(KINDS[x.dtype], KINDS[dtype])(x.shape[0], out, x, x.stride(0), x.shape[1], columns)
-    return out
-
-
-@functools.cache
-def _conversion(source: int, target: int) -> Kernel:
-    def conversion(token, arguments):
-        out, x, x_stride, width, columns = unpack(arguments, 5)
-        for index in range(width):
-            store(target, out, token * columns + index, load(source, x, token * x_stride + index))
-        for index in range(width, columns):
-            store(target, out, token * columns + index, 0)
-        return 0
-
-    return Kernel(conversion)

@@ -4,6 +4,7 @@ import torch
 
 from octavo.ops.backends import Backend
 from octavo.ops.checks import check_tensor
+from octavo.ops.cpu import refusal as cpu_refusal
 from octavo.ops.step_inputs import reference
 from octavo.ops.step_inputs.problem import ChunkField, RowTables, Sent, StepInputs, TokenField
 
@@ -23,8 +24,13 @@ def step_inputs(sent: Sent, tables: RowTables, *, backend: Backend | str = "auto
         raise ValueError(f"{len(sent.decode_rows)} decoding rows need as many tokens, not {sent.tokens.shape[1]}")
     if not all(tensor.is_contiguous() for tensor in (*sent, tables.slots, tables.page_table)):
         raise ValueError("what was sent, the slots and the page table must be contiguous")
-    if Backend.of(backend).choose("step_inputs", device) == "reference":
+    choice = Backend.of(backend).choose("step_inputs", device, cpu=cpu_refusal)
+    if choice == "reference":
         return reference.step_inputs(sent, tables)
+    if choice == "cpu":
+        from octavo.ops.step_inputs import cpu
+
+        return cpu.step_inputs(sent, tables)
     from octavo.ops.step_inputs import portable
 
     return portable.step_inputs(sent, tables)

@@ -66,7 +66,7 @@ def _scan(q_kind: int, kind: int, start_kind: int, length_kind: int, page_kind: 
                 store(F32, queries, head * width + index, query * factor)
             softmax.begin(states + head * pitch, width)
 
-        share = ((length + splits - 1) // splits + RUN - 1) // RUN * RUN
+        share = ((length + splits - 1) // splits + BLOCK_KEYS - 1) // BLOCK_KEYS * BLOCK_KEYS
         position, end = split * share, min(length, (split + 1) * share)
         while position < end:
             page, slot = load(page_kind, table, row * table_stride + position // page_size), position % page_size
@@ -83,13 +83,18 @@ def _scan(q_kind: int, kind: int, start_kind: int, length_kind: int, page_kind: 
                 for head in range(heads):
                     own, query = scores + 4 * (head * BLOCK_KEYS + key), queries + 4 * head * width
                     add_dots(kind, 1, own, UNITS[kind], query, 0, eight, k_slot * size, RUN * size, width // RUN, ahead)
-                    ahead = eight + 16 * k_slot * size
+                    ahead = eight
             for head in range(heads):
                 softmax.absorb(states + head * pitch, width, scores + 4 * head * BLOCK_KEYS, count)
+            # The keys' loop has prefetched these values, and this one prefetches the next keys, perhaps another task's.
+            position, ahead = position + count, keys
+            if position < length:
+                page = load(page_kind, table, row * table_stride + position // page_size)
+                ahead = k + (page * k_page + position % page_size * k_slot + kv_head * k_head) * size
             for index in range(0, width, RUN):
-                tile, panel = states + 4 * index, values + index * size
-                add_tile(kind, TASK_HEADS, tile, pitch, heads, scores, 4 * BLOCK_KEYS, panel, v_slot * size, count)
-            position += count
+                tile, panel, step = states + 4 * index, values + index * size, v_slot * size
+                add_tile(kind, TASK_HEADS, tile, pitch, heads, scores, 4 * BLOCK_KEYS, panel, step, count, ahead)
+                ahead += count * RUN * size
         return 0
 
     return Kernel(scan, "a sequence has more queries than max_seqlen_q, or a page that the cache does not have")

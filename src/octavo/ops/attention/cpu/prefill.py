@@ -79,7 +79,7 @@ def _prefill(q_kind: int, kind: int, out_kind: int, start_kind: int, length_kind
                     store(F32, scores, index, 0)
                 for key in range(0, reach, RUN):
                     tile, inputs, panel = scores + 4 * key, queries + low * pitch, panels + 4 * key * width
-                    add_tile(F32, TILE_TOKENS, tile, 4 * BLOCK_KEYS, height, inputs, pitch, panel, 4 * RUN, width)
+                    add_tile(F32, TILE_TOKENS, tile, 4 * BLOCK_KEYS, height, inputs, pitch, panel, 4 * RUN, width, None)
                 for pair in range(low, low + height):
                     own = scores + 4 * (pair - low) * BLOCK_KEYS
                     seen = max(0, min(reach, context + (first + pair) // group + 1 - position))
@@ -89,7 +89,17 @@ def _prefill(q_kind: int, kind: int, out_kind: int, start_kind: int, length_kind
                 for index in range(0, width, RUN):
                     tile, panel = states + low * pitch + 4 * index, values + index * size
                     add_tile(
-                        kind, TILE_TOKENS, tile, pitch, height, scores, 4 * BLOCK_KEYS, panel, v_slot * size, reach
+                        kind,
+                        TILE_TOKENS,
+                        tile,
+                        pitch,
+                        height,
+                        scores,
+                        4 * BLOCK_KEYS,
+                        panel,
+                        v_slot * size,
+                        reach,
+                        None,
                     )
             position += count
 
