@@ -92,9 +92,10 @@ def test_every_option_at_once(device, backend, dtype, sequences):
 
 @pytest.mark.parametrize("backend", PORTABLE)
 @pytest.mark.parametrize("name", ["q_descale", "k_descale", "v_descale"])
-def test_each_descale_counts_alone_and_may_be_expanded(device, backend, name):
+@pytest.mark.parametrize("spread", [torch.Tensor.expand, torch.Tensor.repeat])
+def test_each_descale_counts_alone_and_may_be_repeated(device, backend, name, spread):
     case = Case(device, [(1, 40), (2, 20)])
-    out = case.run(backend, **{name: scalar(2.0, device).expand(2, 2)})
+    out = case.run(backend, **{name: spread(scalar(2.0, device), 2, 2)})
     assert relative_error(out, case.exact(**{name: 2.0})[0]) < case.tolerance
 
 
@@ -239,7 +240,7 @@ def test_a_slower_kernel_is_logged_once_or_refused_by_name(device, caplog):
         (dict(seqused_k=torch.tensor([9.0])), "seqused_k must have dtype"),
         (dict(seqused_k=torch.tensor([999])), "seqused_k must be between"),
         (dict(block_table=torch.zeros(2, 2, dtype=torch.int32)), "block_table"),
-        (dict(k_descale=torch.ones(1, 2)), "k_descale must hold one value"),
+        (dict(k_descale=torch.tensor([[1.0, 2.0]])), "k_descale must hold one value"),
         (dict(v_descale=1.0), "v_descale must be a tensor"),
         (dict(q_scale=torch.ones(2)), "q_scale"),
         (dict(lse=torch.ones(2, 6, dtype=BF16)), "lse"),

@@ -114,7 +114,7 @@ def test_allocate_refuses(arguments, message):
         (dict(value=torch.zeros(2, 2, 64)), "value must have shape"),
         (dict(slot_mapping=torch.zeros(1)), "slot_mapping must have dtype"),
         (dict(slot_mapping=torch.tensor([128])), "the cache has 128 slots"),
-        (dict(k_scale=torch.ones(2)), "k_scale"),
+        (dict(k_scale=torch.tensor([1.0, 2.0])), "k_scale"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

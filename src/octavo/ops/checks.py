@@ -5,6 +5,8 @@ from collections.abc import Collection, Sequence
 import torch
 from torch import Tensor
 
+from octavo.log import warn_once
+
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 INDICES = (torch.int32, torch.int64)
 
@@ -43,9 +45,12 @@ def with_dense_rows(tensor: Tensor) -> Tensor:
 
 
 def check_scalar(name: str, scale: Tensor | None, device: torch.device) -> None:
-    """Raise unless `scale` is None or one FP32 value. That value may be expanded to any shape, as vLLM does."""
+    """Raise unless `scale` is None or one FP32 value. That value may be repeated in any shape, as vLLM does."""
     if scale is None:
         return
     check_tensor(name, scale, getattr(scale, "shape", ()), [torch.float32], device)
-    if scale.numel() == 0 or any(size > 1 and stride for size, stride in zip(scale.shape, scale.stride(), strict=True)):
+    repeats = not any(size > 1 and stride for size, stride in zip(scale.shape, scale.stride(), strict=True))
+    if scale.numel() == 0 or (not repeats and scale.is_cpu and len(scale.unique()) > 1):
         raise ValueError(f"{name} must hold one value for the whole tensor, not shape {list(scale.shape)}")
+    if not repeats and not scale.is_cpu:  # comparing the entries would stall the GPU
+        warn_once(f"{name} has several entries, and only the first is read: there is one scale for the whole tensor")
