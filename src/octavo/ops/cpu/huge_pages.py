@@ -22,7 +22,7 @@ class _Slabs:
 
     def take(self, nbytes: int) -> Tensor:
         with self._lock:
-            slab = self._slab and self._slab()
+            slab = None if self._slab is None else self._slab()
             if slab is None or self._used + nbytes > len(slab):
                 slab = mmap.mmap(-1, max(nbytes, SLAB_BYTES), flags=mmap.MAP_PRIVATE)
                 with contextlib.suppress(OSError):  # a kernel built without them
