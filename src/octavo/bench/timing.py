@@ -37,7 +37,7 @@ def copy_bandwidth(device: torch.device) -> float:
     if device.type != "cuda":
         return 2 * nbytes / time_in_turns({"copy": [lambda: target.copy_(source)]}, device)["copy"]
     # Not in a graph, where a copy becomes a node that can run on the slower copy engines.
-    times = [_gpu_seconds(lambda: target.copy_(source), 10) for _ in range(ROUNDS)]
+    times = [gpu_seconds(lambda: target.copy_(source), 10) for _ in range(ROUNDS)]
     return 2 * nbytes / statistics.median(times)
 
 
@@ -48,18 +48,18 @@ def _timer(calls: Sequence[Call], device: torch.device) -> Callable[[], float]:
 
     run_all()  # compiles
     if device.type != "cuda":
-        return lambda: _cpu_seconds(run_all) / len(calls)
+        return lambda: cpu_seconds(run_all) / len(calls)
     # Short calls repeat inside the graph, so that launching it does not count.
-    passes = max(1, min(32 // len(calls), int(2e-3 / _gpu_seconds(run_all, 1))))
+    passes = max(1, min(32 // len(calls), int(2e-3 / gpu_seconds(run_all, 1))))
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         for _ in range(passes):
             run_all()
-    replays = math.ceil(ROUND_SECONDS / _gpu_seconds(graph.replay, 2))
-    return lambda: _gpu_seconds(graph.replay, replays) / (passes * len(calls))
+    replays = math.ceil(ROUND_SECONDS / gpu_seconds(graph.replay, 2))
+    return lambda: gpu_seconds(graph.replay, replays) / (passes * len(calls))
 
 
-def _gpu_seconds(call: Call, repeats: int) -> float:
+def gpu_seconds(call: Call, repeats: int) -> float:
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
     start.record()
     for _ in range(repeats):
@@ -69,7 +69,7 @@ def _gpu_seconds(call: Call, repeats: int) -> float:
     return start.elapsed_time(end) / 1e3 / repeats
 
 
-def _cpu_seconds(call: Call) -> float:
+def cpu_seconds(call: Call) -> float:
     start = time.perf_counter()
     call()
     return time.perf_counter() - start

@@ -2,12 +2,11 @@
 
 import math
 import statistics
-import time
 from collections.abc import Callable, Sequence
 
 import torch
 
-from octavo.bench.timing import Call
+from octavo.bench.timing import Call, cpu_seconds, gpu_seconds
 
 Timer = Callable[[], float]
 ROUND_SECONDS = 0.002
@@ -20,31 +19,15 @@ NOISE = 0.02
 def timer(calls: Sequence[Call], device: torch.device) -> Timer:
     """A function that gives the seconds per call. The calls' kernels must have run before."""
     if device.type != "cuda":
-
-        def on_host() -> float:
-            began = time.perf_counter()
-            calls[0]()
-            return time.perf_counter() - began
-
-        return on_host
-
-    def seconds(work: Call, repeats: int) -> float:
-        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        start.record()
-        for _ in range(repeats):
-            work()
-        end.record()
-        end.synchronize()
-        return start.elapsed_time(end) / 1e3 / repeats
-
-    passes = 1 if seconds(calls[0], 1) > ROUND_SECONDS / 2 else math.ceil(LEAST_CALLS / len(calls))
+        return lambda: cpu_seconds(calls[0])
+    passes = 1 if gpu_seconds(calls[0], 1) > ROUND_SECONDS / 2 else math.ceil(LEAST_CALLS / len(calls))
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         for call in [*calls] * passes:
             call()
     graph.replay()  # sends the graph to the device
-    replays = math.ceil(ROUND_SECONDS / seconds(graph.replay, 1))
-    return lambda: seconds(graph.replay, replays) / (passes * len(calls))
+    replays = math.ceil(ROUND_SECONDS / gpu_seconds(graph.replay, 1))
+    return lambda: gpu_seconds(graph.replay, replays) / (passes * len(calls))
 
 
 def race(contenders: Sequence[Sequence[Timer]]) -> tuple[int, list[float], list[float]]:
