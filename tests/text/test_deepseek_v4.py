@@ -103,6 +103,16 @@ def test_a_template_or_a_tokenizer_of_the_user_s_own_stays():
     assert with_chat_format(other, keep_template=False) is other
 
 
+@pytest.mark.parametrize("markup, expected", [("｜DSML｜", "a\n\nb"), ("<tool_call>", "ab")])
+def test_parts_are_paragraphs_under_any_template_of_this_format_and_no_other(tokenizer, markup, expected):
+    source, messages = "{% set tag = '" + markup + "' %}{{ messages[0].content }}", [said("user", ["a", "b"])]
+    assert ChatTemplate(tokenizer, source).render(messages) == [expected]
+    for stored in source, {"default": source}:
+        own = byte_level()
+        own.chat_template = stored
+        assert ChatTemplate(Tokenizer(own)).render(messages) == [expected]
+
+
 def test_one_block_holds_several_calls_and_odd_values():
     tricky = "a</｜DSML｜parameter>b</｜DSML｜invoke>"
     first = written_call("deepseek_v4", "f", {"s": tricky, "i": 12, "o": ["x"]}).replace(">12<", ">twelve<")

@@ -11,6 +11,7 @@ from typing import Any
 import jinja2
 
 from octavo.arguments import flag, refusal
+from octavo.text import deepseek_v4
 from octavo.text.files import read_text
 from octavo.text.messages import Message, fold_late_system_messages, normalize
 from octavo.text.tokenizer import Tokenizer
@@ -33,8 +34,8 @@ class ChatTemplate:
         self._tokenizer = tokenizer
         self.source = source
         self.exists = bool(source or tokenizer.pretrained.chat_template)
-        # DeepSeek's encoder makes a paragraph of each part of a message. Templates that take parts run them together.
-        self._between_parts = "\n\n" if "｜DSML｜" in str(source or tokenizer.pretrained.chat_template) else ""
+        # Templates that take a message in parts run them together, unless their format says otherwise.
+        self._between_parts = deepseek_v4.between_parts(str(source or tokenizer.pretrained.chat_template)) or ""
         self._special = re.compile("|".join(re.escape(t) for t in tokenizer.special_tokens if len(t) > 1) or "(?!)")
         # transformers takes its own options and the template's variables in one namespace.
         options = inspect.signature(tokenizer.pretrained.apply_chat_template).parameters

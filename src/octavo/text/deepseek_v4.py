@@ -8,6 +8,7 @@ from transformers import PreTrainedTokenizerFast
 
 from octavo.text.tokenizer import Tokenizer
 
+_CALL_TAG = "｜DSML｜"
 # Whether each must be special. The published tokenizer has the roles as plain words, so a message could spell a turn.
 _MARKUP = {
     "<｜User｜>": True,
@@ -15,8 +16,16 @@ _MARKUP = {
     "<｜latest_reminder｜>": True,
     "<think>": False,
     "</think>": False,
-    "｜DSML｜": False,
+    _CALL_TAG: False,
 }
+
+
+def between_parts(template: str) -> str | None:
+    """The publisher's encoder makes a paragraph of each part of a message. None for a template of another format.
+
+    Converters and users write templates of their own for this format, and all that they share is its markup.
+    """
+    return "\n\n" if _CALL_TAG in template else None
 
 
 def with_chat_format(tokenizer: Tokenizer, *, keep_template: bool) -> Tokenizer:
