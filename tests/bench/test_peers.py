@@ -33,6 +33,17 @@ def test_overrides_reach_both_sides(folder):
     assert all(model.config.rms_norm_eps == 0.5 for model in others.models.values())
 
 
+@pytest.mark.filterwarnings("error::FutureWarning")
+def test_a_peer_decodes_on_its_cache_under_the_name_that_transformers_wants(folder):
+    model = peers.build_peer(peers.open_checkpoint(folder), torch.float32, torch.device("cpu"))
+    token_ids = torch.arange(1, 25).view(4, 6)
+    generation = peers._Generation(model, token_ids)
+    for _ in range(4):
+        expected = model(token_ids, use_cache=False).logits[:, -1:].argmax(-1)
+        assert generation.advance(1) == expected.tolist()
+        token_ids = torch.cat([token_ids, expected], 1)
+
+
 def test_dummy_weights_are_timed_but_not_judged_and_a_peer_without_room_is_left_out(folder, caplog):
     def exhaust(*_):
         raise torch.OutOfMemoryError

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import inspect
 import sys
 from collections.abc import Callable, Iterator
 from pydoc_data.topics import topics
@@ -112,12 +113,14 @@ class _Generation:
 
     def __init__(self, model: Any, prompts: Tensor) -> None:
         self._model, self._token_ids, self._cache = model, prompts, None
+        # transformers has renamed the argument and the output. An older release takes `cache` too, and ignores it.
+        self._cache_name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
 
     @torch.inference_mode()
     def advance(self, steps: int) -> list[list[int]]:
         for _ in range(steps):
-            out = self._model(self._token_ids, past_key_values=self._cache, use_cache=True, logits_to_keep=1)
-            self._token_ids, self._cache = out.logits.argmax(-1), out.past_key_values
+            out = self._model(self._token_ids, use_cache=True, logits_to_keep=1, **{self._cache_name: self._cache})
+            self._token_ids, self._cache = out.logits.argmax(-1), out[self._cache_name]
         return self._token_ids.tolist()
 
 
