@@ -118,6 +118,25 @@ def test_of_a_layer_with_experts_only_the_dense_products_are_on_trial(tmp_path):
     assert shapes == {"640 x 160", "144 x 384", "160 x 160", "144 x 96"}  # attention's, and the shared experts'
 
 
+@pytest.mark.parametrize(
+    "quantization, splits, packing_splits",
+    [
+        ("fp8", {192, 384, 576}, {192, 384, 576}),
+        ("mxfp4", {1, 384, 576}, {1, 384, 576}),  # beyond 512 tokens it runs on FP8's kernel
+        (None, None, {1}),
+    ],
+)
+def test_ranges_are_split_where_the_tiles_of_the_formats_own_kernels_change(
+    folder, quantization, splits, packing_splits
+):
+    model, ends = load(folder, load_format="dummy", quantization=quantization), {}
+    for trial in trials(model.layers, Limits(8192, 1, 128), HOPPER, model.device):
+        ends.setdefault(trial.name, set()).add(trial.max_tokens)
+    always = {8, 16, 32, 64, 128, 256, 512, 1024, 2048, None}
+    assert ends.get(f"{quantization} product, 256 x 128") == (splits and always | splits)
+    assert ends["GDN projections"] == always | packing_splits
+
+
 def test_the_command_stores_winners_that_later_runs_use(capsys, monkeypatch, tmp_path, folder, device):
     """The kernels and their checks are real. The last candidate always wins, since a test must not depend on time."""
     changes = {"gemm.portable": {"n": [128]}, "attention.portable": {"programs": [3]}, "gdn.step": {"columns": [64]}}
@@ -140,8 +159,7 @@ def test_the_command_stores_winners_that_later_runs_use(capsys, monkeypatch, tmp
     assert code == 0
     assert "0 were dropped" in err
     assert "not tuned" not in err
-    first = 2 if card.architecture == "sm_90" else 1  # Hopper's table has tiles for a single token
-    assert f"fp8 product, 256 x 128, {first} to {ranges[0][1]} tokens" in out
+    assert f"fp8 product, 256 x 128, 1 to {ranges[0][1]} tokens" in out
     stored = card_file.read(path, card, shipped)
     assert stored.keys() == {*changes, "gdn.packing"}
     assert stored["gdn.packing"] == [

@@ -11,11 +11,12 @@ import torch
 
 from octavo import LLM, SamplingParams
 from octavo.bench.tuning import _load_layers
-from octavo.bench.tuning.trials import trials
+from octavo.bench.tuning.trials import Limits, trials
 from octavo.checkpoint import open_checkpoint
 from octavo.checkpoint.gguf import header, matrix
 from octavo.engine.config import EngineConfig
 from octavo.ops.backends import Backend
+from octavo.ops.tiles import architecture_table
 from tests.models.test_mtp import draft
 from tests.support.gguf_files import Converter, Type
 from tests.support.measures import relative_error
@@ -158,6 +159,8 @@ def test_tuning_tries_the_file_s_own_types(llama, tmp_path):
     [trial] = [trial for trial in trials(layers, limits, backend.table(device), device) if "mmq." in trial.kernels]
     assert trial.name == "Q4_0 product, 64 x 96"
     assert trial.cases[0]().runs[0](backend)[0].shape == (8, 64)
+    on_hopper = trials(layers, Limits(512, 1, 48), architecture_table("sm_90"), device)
+    assert [own.max_tokens for own in on_hopper if own.name == trial.name] == [8, 16, 32, 64, 128, 224, 256, 512]
 
 
 def setting(key, value, kind="string"):

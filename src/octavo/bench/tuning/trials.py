@@ -1,7 +1,7 @@
 """What is tuned: the work of a model's layers on random data, per range of token counts."""
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from octavo.bench.attention import Workload
 from octavo.bench.timing import copies_past_cache
-from octavo.formats import FP8
+from octavo.formats import FP8, Scheme
 from octavo.layers.attention import Attention
 from octavo.layers.decoder import DecoderLayer
 from octavo.layers.gdn import Gdn
@@ -20,9 +20,10 @@ from octavo.layers.sparse_attention import SparseAttention
 from octavo.ops.backends import Backend
 from octavo.ops.gdn.mix import MixSlots, gdn_mix
 from octavo.ops.gemm.arranged import ArrangedWeight, linear
+from octavo.ops.gemm_fp4 import Fp4Weight
 from octavo.ops.mmq.arranged import GgmlWeight
 from octavo.ops.quant import quantize_input
-from octavo.ops.tiles import Table, token_limits
+from octavo.ops.tiles import Table, look_up, token_limits
 
 PRODUCT_LIMITS = 8, 16, 32, 64, 128, 256, 512, 1024, 2048
 # The engine's default step. What wins there serves longer steps too.
@@ -70,9 +71,6 @@ class Limits:
 
 def trials(layers: Sequence[DecoderLayer], limits: Limits, table: Table, device: torch.device) -> Iterator[Trial]:
     """Packing comes last, so that it compares products that are tuned."""
-    # No range may span two shipped tiles, or a candidate would replace one that it never met.
-    products = Table({kernel: rules for kernel, rules in table.rules.items() if kernel.startswith(_PRODUCTS)})
-    ranges = list(_ranges(sorted({*PRODUCT_LIMITS, *token_limits(products)}), limits.tokens))
     weights = {
         (_format_name(pack.weight), len(pack.weight.values), pack.weight.columns): (pack.weight, projection.dtype)
         for layer in layers
@@ -81,7 +79,7 @@ def trials(layers: Sequence[DecoderLayer], limits: Limits, table: Table, device:
         if pack.weight.scale is not None  # the others are cuBLAS's
     }
     for (scheme, n, k), (weight, dtype) in weights.items():
-        for first, last, tokens in ranges:
+        for first, last, tokens in _ranges(_product_limits(weight, table), limits.tokens):
             case = partial(_product, weight, dtype, tokens)
             yield Trial(f"{scheme} product, {n} x {k}", _PRODUCTS, first, last, [case], 0.01)
     mixers = [layer.mixer for layer in layers if isinstance(layer.mixer, Attention | Gdn)]
@@ -91,8 +89,28 @@ def trials(layers: Sequence[DecoderLayer], limits: Limits, table: Table, device:
         )
     for mixer in mixers:
         if isinstance(mixer, Gdn) and len(mixer.projections.packs) == 1:
-            for first, last, tokens in ranges:
+            ends = _product_limits(mixer.projections.packs[0].weight, table) | _tile_limits(table, "gdn.packing")
+            for first, last, tokens in _ranges(ends, limits.tokens):
                 yield Trial("GDN projections", ("gdn.packing",), first, last, [partial(_packing, mixer, tokens)], 0.01)
+
+
+def _product_limits(weight: ArrangedWeight, table: Table) -> set[int]:
+    """No range may span two shipped tiles of the weight's kernels, or a candidate would replace one it never met."""
+    eight_bit = _tile_limits(table, "gemm.hopper", "gemm.portable")
+    if isinstance(weight, GgmlWeight):
+        own = _tile_limits(table, "mmq.hopper", "mmq.portable")
+    elif isinstance(weight, Fp4Weight):
+        own = _tile_limits(table, "gemm.fp4_hopper", "gemm.fp4_portable")
+        if weight.scheme is Scheme.MXFP4:  # which may take the FP8 product for many tokens
+            own |= _tile_limits(table, "mxfp4.inputs")
+            own |= {limit for limit in eight_bit if look_up(table, "mxfp4.inputs", limit)["fp8"]}
+    else:
+        own = _tile_limits(table, "gemm.thin") if weight.scale is None else eight_bit
+    return {*PRODUCT_LIMITS, *own}
+
+
+def _tile_limits(table: Table, *kernels: str) -> set[int]:
+    return set(token_limits(Table({kernel: table.rules[kernel] for kernel in kernels})))
 
 
 def _format_name(weight: ArrangedWeight) -> str:
@@ -112,10 +130,10 @@ def _projections(layer: DecoderLayer) -> list[tuple[Linear, list[Pack]]]:
     return [*first, *((projection, projection.packs) for projection in others)]
 
 
-def _ranges(limits: Sequence[int], most: int) -> Iterator[tuple[int, int | None, int]]:
+def _ranges(limits: Iterable[int], most: int) -> Iterator[tuple[int, int | None, int]]:
     """Each range's first and last count, and the count to measure."""
     first = 0
-    for last in [limit for limit in limits if limit < most]:
+    for last in sorted(limit for limit in limits if limit < most):
         yield first, last, last
         first = last + 1
     yield first, None if most >= LONGEST_STEP else most, most
