@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from numba.core.codegen import get_host_cpu_features
 
 from octavo import LLM, SamplingParams
 from octavo.log import warn_once
@@ -160,3 +161,31 @@ def test_kernels_run_though_their_cache_is_damaged(tmp_path):
 def test_kernels_run_with_nowhere_to_cache_them():
     script = "from numba.core.caching import CacheImpl; CacheImpl._locator_classes = []" + NORMALIZE
     assert stderr_of(script).count("their cache cannot be written") == 1
+
+
+PRODUCTS = """
+import sys
+import torch
+from octavo.formats import Scheme, quantize_weight
+from octavo.formats.activation import Activation
+from octavo.ops.cpu.compiler import has_feature
+from octavo.ops.gemm.arranged import arrange_weight, linear
+torch.manual_seed(0)
+x = Activation(torch.randn(13, 700))
+weights = [quantize_weight(torch.randn(112, 700), scheme) for scheme in (Scheme.FP8, Scheme.INT8, Scheme.INT8_BLOCK)]
+products = [linear(x, arrange_weight(w, backend="cpu"), None, dtype=torch.float32, backend="cpu") for w in weights]
+torch.save((has_feature("avx512bw"), torch.stack(products)), {path!r})
+"""
+
+
+def test_products_are_the_same_with_and_without_avx_512(tmp_path):
+    features = get_host_cpu_features()
+    if "+avx512bw" not in features:
+        pytest.skip("this processor has no AVX-512")
+    runs = []
+    for chosen in features, features.replace("+avx512", "-avx512"):
+        stderr_of(PRODUCTS.format(path=str(tmp_path / "products.pt")), NUMBA_CPU_FEATURES=chosen)
+        runs.append(torch.load(tmp_path / "products.pt"))
+    (wide, with_it), (narrow, without_it) = runs
+    assert wide and not narrow
+    assert with_it.equal(without_it)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numba
+from numba.core.codegen import get_host_cpu_features
 
 from octavo.log import logger, warn_once
 
@@ -15,6 +16,12 @@ from octavo.log import logger, warn_once
 _OPTIONS = {"fastmath": {"reassoc", "contract", "nsz"}, "error_model": "numpy"}
 
 device_function = numba.njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)
+
+
+def has_feature(name: str) -> bool:
+    """Whether numba compiles for this extension of the instruction set. It caches each set of them apart."""
+    chosen = numba.config.CPU_FEATURES
+    return f"+{name}" in (get_host_cpu_features() if chosen is None else chosen).split(",")
 
 
 def compile_function(function: Callable[..., Any], arguments: int) -> Any:

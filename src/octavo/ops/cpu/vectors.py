@@ -10,12 +10,11 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from octavo.ops.cpu.elements import INT8, INT16, SIZES, f32, i8, i16, i32, i64, pointer, stored_type, widen
+from octavo.ops.cpu.elements import INT8, SIZES, f32, i8, i16, i32, i64, pointer, stored_type, widen
 
 RUN = 16
-# With 16 columns, as many sums as AVX2's registers hold.
-TILE_TOKENS = 6
 _FUSED = ("contract",)
+_PAIRED = {16: "llvm.x86.avx2.pmadd.wd", 32: "llvm.x86.avx512.pmaddw.d.512"}
 # Three rounds that reduce 8 vectors to one of their sums: these lanes of a pair meet those a distance on.
 _FOLDS = [([0, 2, 8, 10, 4, 6, 12, 14], 1)] * 2 + [([0, 1, 2, 3, 8, 9, 10, 11], 4)]
 
@@ -37,7 +36,7 @@ def add_dots(typing, kind, tokens, sums, factor, x, x_stride, w, w_stride, w_ste
             for line in range(0, read, 64):
                 prefetch(builder, address_of(builder, ahead, (loop.index, read), (line, 1)))
             for row in range(rows):
-                weights = _run(builder, code, address_of(builder, w, (row, w_stride), (loop.index, w_step)))
+                weights = load_run(builder, code, address_of(builder, w, (row, w_stride), (loop.index, w_step)))
                 for token in range(count):
                     address = address_of(builder, x, (token, x_stride), (loop.index, RUN * (2 if integer else 4)))
                     inputs = load_vector(builder, address, i16 if integer else f32, RUN)
@@ -53,68 +52,9 @@ def add_dots(typing, kind, tokens, sums, factor, x, x_stride, w, w_stride, w_ste
             picks = lanes, [lane + distance for lane in lanes]
             pairs = zip(vectors[::2], vectors[1::2], strict=True)
             vectors = [builder.fadd(*(pick_lanes(builder, a, pick, b) for pick in picks)) for a, b in pairs]
-        _add_to(builder, sums, builder.fmul(vectors[0], splat(builder, factor, 8)))
+        add_to(builder, sums, builder.fmul(vectors[0], splat(builder, factor, 8)))
 
     return types.void(kind, tokens, types.int64, types.float32, *[types.int64] * 7), emit
-
-
-@intrinsic(prefer_literal=True)
-def transpose_runs(typing, kind, panel, factor, w, w_stride):
-    """Widens a run from each of 8 rows of `w` into 8 columns of `panel`, whose lines have 16 columns of 4 bytes.
-
-    Floats are multiplied by `factor` and fill 16 lines. INT8 fills 8 lines with pairs of INT16.
-    """
-    code = kind.literal_value
-
-    def emit(context, builder, signature, args):
-        panel, factor, w, w_stride = args[1:]
-        runs = [_run(builder, code, address_of(builder, w, (row, w_stride))) for row in range(8)]
-        if code == INT8:
-            squares = [[builder.bitcast(run, ir.VectorType(f32, 8)) for run in runs]]
-        else:
-            scaled = [split_halves(builder, builder.fmul(run, splat(builder, factor, RUN))) for run in runs]
-            squares = [[halves[half] for halves in scaled] for half in range(2)]
-        lines = [line for square in squares for line in _transpose(builder, square)]
-        for index, line in enumerate(lines):
-            builder.store(line, pointer(builder, address_of(builder, panel, (index, 64)), line.type), align=1)
-
-    return types.void(kind, types.int64, types.float32, types.int64, types.int64), emit
-
-
-@intrinsic(prefer_literal=True)
-def add_tile(typing, kind, height, out, out_stride, tokens, x, x_stride, panel, panel_stride, lines, ahead):
-    """Adds `x[:tokens, :lines] @ panel[:lines, :16]` to the FP32 `out`, for at most `height` tokens.
-
-    An element of an INT16 panel, and then of `x`, is a pair. Unless `ahead` is None, it prefetches from there as
-    many bytes as it reads of `panel`.
-    """
-    code, count = kind.literal_value, height.literal_value
-    integer, prefetches = code == INT16, ahead != types.none
-
-    def emit(context, builder, signature, args):
-        out, out_stride, tokens, x, x_stride, panel, panel_stride, lines, ahead = args[2:]
-        zero = ir.VectorType(i32 if integer else f32, 8)(None)
-        totals = [[cgutils.alloca_once_value(builder, zero) for _ in range(2)] for _ in range(count)]
-        present = [builder.icmp_signed("<", i64(token), tokens) for token in range(count)]
-        rows = [builder.select(present[token], address_of(builder, x, (token, x_stride)), x) for token in range(count)]
-        with cgutils.for_range(builder, lines) as loop:
-            if prefetches:
-                prefetch(builder, address_of(builder, ahead, (loop.index, RUN * SIZES[code])))
-            address = address_of(builder, panel, (loop.index, panel_stride))
-            line = load_vector(builder, address, i16, 2 * RUN) if integer else _run(builder, code, address)
-            for row, pair in zip(rows, totals, strict=True):
-                element = builder.load(
-                    pointer(builder, address_of(builder, row, (loop.index, 4)), i32 if integer else f32)
-                )
-                for total, half in zip(pair, split_halves(builder, line), strict=True):
-                    add_products(builder, total, builder.bitcast(splat(builder, element, 8), half.type), half)
-        for token, pair in enumerate(totals):
-            with builder.if_then(present[token]):
-                for half, total in enumerate(pair):
-                    address = address_of(builder, out, (token, out_stride), (half, 32))
-                    _add_to(builder, address, as_floats(builder, builder.load(total)))
-
-    return types.void(kind, height, *[types.int64] * 8, types.int64 if prefetches else types.none), emit
 
 
 def address_of(builder, address, *terms):
@@ -127,7 +67,7 @@ def load_vector(builder, address, element, lanes):
     return builder.load(pointer(builder, address, ir.VectorType(element, lanes)), align=1)
 
 
-def _run(builder, kind, address):
+def load_run(builder, kind, address):
     stored = load_vector(builder, address, stored_type(kind), RUN)
     return builder.sext(stored, ir.VectorType(i16, RUN)) if kind == INT8 else widen(builder, kind, stored)
 
@@ -149,7 +89,7 @@ def as_floats(builder, vector):
     return vector if vector.type.element == f32 else builder.sitofp(vector, ir.VectorType(f32, vector.type.count))
 
 
-def _add_to(builder, address, vector):
+def add_to(builder, address, vector):
     target = pointer(builder, address, vector.type)
     builder.store(builder.fadd(builder.load(target, align=1), vector), target, align=1)
 
@@ -160,25 +100,11 @@ def add_products(builder, total, a, b):
         return
     if builder.module.triple.startswith("x86"):
         # LLVM finds this instruction in the general form below, but not once an operand is a broadcast.
-        pairs = call_intrinsic(builder, "llvm.x86.avx2.pmadd.wd", ir.VectorType(i32, 8), a, b)
+        pairs = call_intrinsic(builder, _PAIRED[a.type.count], ir.VectorType(i32, a.type.count // 2), a, b)
     else:
         products = builder.mul(*(builder.sext(operand, ir.VectorType(i32, RUN)) for operand in (a, b)))
         pairs = builder.add(*(pick_lanes(builder, products, range(first, RUN, 2)) for first in (0, 1)))
     builder.store(builder.add(builder.load(total), pairs), total)
-
-
-def _transpose(builder, rows):
-    """Of 8 vectors of 8: each round swaps one bit of the row's index with that bit of the lane's."""
-    rows = list(rows)
-    for bit in 1, 2, 4:
-        low = [8 + lane - bit if lane & bit else lane for lane in range(8)]
-        for row in (row for row in range(8) if not row & bit):
-            a, b = rows[row], rows[row + bit]
-            rows[row], rows[row + bit] = (
-                pick_lanes(builder, a, low, b),
-                pick_lanes(builder, a, [lane + bit for lane in low], b),
-            )
-    return rows
 
 
 def prefetch(builder, address):

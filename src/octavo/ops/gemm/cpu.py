@@ -24,8 +24,9 @@ from octavo.ops.cpu.elements import (
     unpack,
 )
 from octavo.ops.cpu.launch import Kernel
+from octavo.ops.cpu.panels import LINE, TILE_TOKENS, add_tiles, transpose_runs
 from octavo.ops.cpu.rows import convert
-from octavo.ops.cpu.vectors import RUN, TILE_TOKENS, add_dots, add_tile, transpose_runs
+from octavo.ops.cpu.vectors import RUN, add_dots
 from octavo.ops.gemm.shuffle import ROWS
 
 # Up to this many tokens the weights stream straight into dot products. More repay widening them first.
@@ -35,7 +36,7 @@ PANEL_DEPTH = 512
 DOT_DEPTH = 8 * PANEL_DEPTH
 PANEL_ROWS = 64
 PANEL_FLOATS = PANEL_ROWS * PANEL_DEPTH
-TILE_FLOATS = TILE_TOKENS * ROWS
+TILE_FLOATS = TILE_TOKENS * PANEL_ROWS
 INT16_MAX = 32767
 
 
@@ -134,14 +135,13 @@ def paneled_kernel(kind: int) -> Kernel:
                     for index in range(token, token + count):
                         for row in range(rows):
                             store(F32, out, index * n + first + row, 0)
-                for row in range(0, rows, ROWS):
-                    tile, panel = out + 4 * (token * n + first + row), panels + 4 * row * lines
-                    into, step = (sums, 4 * ROWS) if scales_sums else (tile, 4 * n)
-                    for index in range(TILE_FLOATS if scales_sums else 0):
-                        store(F32, sums, index, 0)
-                    add_tile(panel_kind, TILE_TOKENS, into, step, count, inputs, x_stride, panel, 4 * ROWS, lines, None)
-                    if scales_sums:
-                        _add_scaled(tile, n, sums, count, _weight_factor(kind, block_scale, first, start, k))
+                tile, abreast = out + 4 * (token * n + first), rows // ROWS
+                into, pitch = (sums, 4 * PANEL_ROWS) if scales_sums else (tile, 4 * n)
+                for index in range(TILE_FLOATS if scales_sums else 0):
+                    store(F32, sums, index, 0)
+                add_tiles(panel_kind, into, pitch, count, inputs, x_stride, panels, abreast, LINE * lines, LINE, lines)
+                if scales_sums:
+                    _add_scaled(tile, n, sums, count, rows, _weight_factor(kind, block_scale, first, start, k))
                 if start + columns == k:
                     for index in range(token, token + count):
                         target = out + 4 * index * n
@@ -159,11 +159,11 @@ def _weight_factor(kind, block_scale, row, column, k):
 
 
 @device_function
-def _add_scaled(tile, n, sums, tokens, factor):
+def _add_scaled(tile, n, sums, tokens, rows, factor):
     for token in range(tokens):
-        for row in range(ROWS):
+        for row in range(rows):
             at = token * n + row
-            store(F32, tile, at, load(F32, tile, at) + factor * load(F32, sums, token * ROWS + row))
+            store(F32, tile, at, load(F32, tile, at) + factor * load(F32, sums, token * PANEL_ROWS + row))
 
 
 @device_function

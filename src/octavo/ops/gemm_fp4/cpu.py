@@ -35,12 +35,11 @@ from octavo.ops.cpu.elements import (
     widen,
 )
 from octavo.ops.cpu.launch import Kernel
+from octavo.ops.cpu.panels import LINE, TILE_TOKENS, add_tiles, transpose_runs
 from octavo.ops.cpu.rows import convert
 from octavo.ops.cpu.vectors import (
     RUN,
-    TILE_TOKENS,
     add_products,
-    add_tile,
     address_of,
     as_floats,
     call_intrinsic,
@@ -49,7 +48,6 @@ from octavo.ops.cpu.vectors import (
     prefetch,
     splat,
     split_halves,
-    transpose_runs,
 )
 from octavo.ops.gemm.cpu import PANEL_DEPTH, PANEL_FLOATS, PANEL_ROWS, finish_sums, scale_for_int16
 from octavo.ops.gemm.shuffle import ROWS
@@ -148,9 +146,8 @@ def paneled_kernel(block: int) -> Kernel:
                     transpose_runs(F32, panel, np.float32(1), staged + 4 * line, 4 * lines)
             for token in range(0, tokens, TILE_TOKENS):
                 count, inputs = min(TILE_TOKENS, tokens - token), x + token * x_stride + 4 * start
-                for row in range(0, rows, ROWS):
-                    tile, panel = out + 4 * (token * n + first + row), panels + 4 * row * lines
-                    add_tile(F32, TILE_TOKENS, tile, 4 * n, count, inputs, x_stride, panel, 4 * ROWS, lines, None)
+                tile = out + 4 * (token * n + first)
+                add_tiles(F32, tile, 4 * n, count, inputs, x_stride, panels, rows // ROWS, LINE * lines, LINE, lines)
         for token in range(tokens):
             target = out + 4 * token * n
             finish_sums(target, target + 4 * first, token, first, rows, x_scale, row_scale, bias)

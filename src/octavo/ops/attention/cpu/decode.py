@@ -11,7 +11,8 @@ from octavo.ops.attention.problem import Problem
 from octavo.ops.cpu import softmax
 from octavo.ops.cpu.elements import F32, KINDS, SIZES, UNITS, as_float, load, scalar_or_one, scratch, store, unpack
 from octavo.ops.cpu.launch import Kernel
-from octavo.ops.cpu.vectors import RUN, add_dots, add_tile
+from octavo.ops.cpu.panels import add_tile
+from octavo.ops.cpu.vectors import RUN, add_dots
 
 TASK_HEADS = 4
 BLOCK_KEYS = 64
@@ -97,7 +98,7 @@ def _scan(q_kind: int, kind: int, start_kind: int, length_kind: int, page_kind: 
                 ahead = find_block(pools, page, position, 0, kv_head)[0]
             for index in range(0, width, RUN):
                 tile, panel, step = states + 4 * index, values + (behind * v_slot + index) * size, v_slot * size
-                add_tile(kind, TASK_HEADS, tile, pitch, heads, weights, 4 * BLOCK_KEYS, panel, step, seen, ahead)
+                add_tile(kind, TASK_HEADS, 1, tile, pitch, heads, weights, 4 * BLOCK_KEYS, panel, 0, step, seen, ahead)
                 ahead += count * RUN * size
         return 0
 

@@ -10,7 +10,8 @@ from octavo.ops.attention.problem import Problem
 from octavo.ops.cpu import softmax
 from octavo.ops.cpu.elements import F32, KINDS, SIZES, UNITS, as_float, load, scalar_or_one, scratch, store, unpack
 from octavo.ops.cpu.launch import Kernel
-from octavo.ops.cpu.vectors import RUN, TILE_TOKENS, add_tile, transpose_runs
+from octavo.ops.cpu.panels import LINE, TILE_TOKENS, add_tiles, transpose_runs
+from octavo.ops.cpu.vectors import RUN
 
 TASK_QUERIES = 16 * TILE_TOKENS
 BLOCK_KEYS = 128
@@ -82,9 +83,10 @@ def _prefill(q_kind: int, kind: int, out_kind: int, start_kind: int, length_kind
                     continue
                 for index in range(SCORE_FLOATS):
                     store(F32, scores, index, 0)
-                for key in range(behind // RUN * RUN, reach, RUN):
-                    tile, inputs, panel = scores + 4 * key, queries + low * pitch, panels + 4 * key * width
-                    add_tile(F32, TILE_TOKENS, tile, 4 * BLOCK_KEYS, height, inputs, pitch, panel, 4 * RUN, width, None)
+                key = behind // RUN * RUN
+                tile, inputs, panel = scores + 4 * key, queries + low * pitch, panels + 4 * key * width
+                runs = (reach - key + RUN - 1) // RUN
+                add_tiles(F32, tile, 4 * BLOCK_KEYS, height, inputs, pitch, panel, runs, LINE * width, LINE, width)
                 for pair in range(low, low + height):
                     own, beyond = scores + 4 * (pair - low) * BLOCK_KEYS, context + (first + pair) // group + 1
                     seen = max(0, min(reach, beyond - position))
@@ -96,9 +98,8 @@ def _prefill(q_kind: int, kind: int, out_kind: int, start_kind: int, length_kind
                         store(F32, own, key, 0)
                 # Values behind every query's window may be NaN, which no weight of zero cancels.
                 weights, step, depth = scores + 4 * behind, v_slot * size, reach - behind
-                for index in range(0, width, RUN):
-                    tile, panel = states + low * pitch + 4 * index, values + behind * step + index * size
-                    add_tile(kind, TILE_TOKENS, tile, pitch, height, weights, 4 * BLOCK_KEYS, panel, step, depth, None)
+                tile, panel, runs = states + low * pitch, values + behind * step, width // RUN
+                add_tiles(kind, tile, pitch, height, weights, 4 * BLOCK_KEYS, panel, runs, RUN * size, step, depth)
             position += count
 
         for pair in range(pairs):
