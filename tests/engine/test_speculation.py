@@ -158,7 +158,9 @@ def test_stops_and_limits_inside_accepted_drafts(model):
         for params, answer, turn, turn_answer in zip(each, plain, turns, plain_turns, strict=True):
             core.reset_prefix_cache()
             # The second request makes the steps deep up to the first one's end.
+            accepted = core.stats()["accepted_tokens"]
             check_equal(run(core, [prompt, turns[0][::-1]], [params, greedy(9, seed=1)])[:1], [answer])
+            assert core.stats()["accepted_tokens"] - accepted >= 3
             [continued] = run(core, [turn], greedy(2))
             check_equal([continued], [turn_answer])
             assert continued.cached_tokens == len(turn) - 2

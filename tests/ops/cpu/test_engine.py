@@ -164,7 +164,6 @@ def test_kernels_run_with_nowhere_to_cache_them():
 
 
 PRODUCTS = """
-import sys
 import torch
 from octavo.formats import Scheme, quantize_weight
 from octavo.formats.activation import Activation
@@ -178,7 +177,7 @@ torch.save((has_feature("avx512bw"), torch.stack(products)), {path!r})
 """
 
 
-def test_products_are_the_same_with_and_without_avx_512(tmp_path):
+def test_widened_products_are_the_same_with_and_without_avx_512(tmp_path):
     features = get_host_cpu_features()
     if "+avx512bw" not in features:
         pytest.skip("this processor has no AVX-512")
