@@ -1,5 +1,6 @@
 """Reads ranges of rows from safetensors files."""
 
+import functools
 import json
 import math
 from collections.abc import Iterable, Sequence
@@ -81,6 +82,11 @@ class Shards:
                     raise ValueError(f"tensor {name!r} is in both {self.headers[name].file.name} and {file.name}")
                 self.headers[name] = header
 
+    @functools.cached_property
+    def _readers(self) -> ThreadPoolExecutor:
+        """They are kept, since a large model has thousands of segments. They end with this object."""
+        return ThreadPoolExecutor(_THREADS, "octavo-reader")
+
     def read(self, name: str, rows: range, device: torch.device, row_shape: tuple[int, ...] | None = None) -> Tensor:
         """Those `rows` of a tensor in its stored dtype, seen as `[-1, *row_shape]`. A scalar has one row."""
         header = self.headers[name]
@@ -99,8 +105,7 @@ class Shards:
         if len(buffer) <= _PIECE_BYTES:
             read_piece(0)
         else:
-            with ThreadPoolExecutor(_THREADS) as threads:
-                list(threads.map(read_piece, range(0, len(buffer), _PIECE_BYTES)))
+            list(self._readers.map(read_piece, range(0, len(buffer), _PIECE_BYTES)))
         # Torch reuses a pinned buffer only after its copy has ended, so the next read overlaps this upload.
         return host.to(device, non_blocking=True).view(dtype).view(len(rows), *row_shape)
 
