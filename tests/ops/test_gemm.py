@@ -11,6 +11,8 @@ from octavo.log import warn_once
 from octavo.ops import gemm_a8w8, gemm_a8w8_blockscale, gemm_a8w8_bpreshuffle, shuffle_weight
 from octavo.ops.backends import Backend
 from octavo.ops.gemm.arranged import arrange_weight, linear
+from octavo.ops.quant import quantize_input
+from octavo.ops.tiles import architecture_table
 from tests.support.measures import ALL_BACKENDS, PORTABLE, relative_error
 
 # Rounding the result to BF16 alone costs 0.17%.
@@ -186,6 +188,31 @@ def test_thin_unquantized_products(device, backend, m, n, k):
     bias = torch.randn(n, device=device).bfloat16()
     out = linear(Activation(x), arrange_weight(w, backend=backend), bias, dtype=torch.bfloat16, backend=backend)
     assert relative_error(out, x.double() @ w.double().T + bias) < TOLERANCE
+
+
+def check_lone_product(n, k, backend, device):
+    # Blocks of unlike sizes show a scale that is taken from the wrong one.
+    sizes = (0.2 + torch.rand(math.ceil(n / 128) + 1, math.ceil(k / 128))).to(device)
+    sizes = sizes.repeat_interleave(128, 0).repeat_interleave(128, 1)[:, :k]
+    w = quantize_weight(torch.randn(n, k, device=device) * sizes[:n], Scheme.FP8_BLOCK)
+    weight = arrange_weight(w, backend=backend)
+    x = quantize_input((torch.randn(1, k, device=device) + 0.5) * sizes[-1], weight.input_format, backend=backend)
+    bias = torch.randn(len(weight.values), device=device)
+    out = linear(x, weight, bias, dtype=torch.float32, backend=backend)
+    exact = x.quantized.dequantize()[:, :k].double() @ w.dequantize().double().T + bias[:n]
+    assert relative_error(out[:, :n], exact) < 1e-5  # the matrix instructions would lose more
+
+
+@pytest.mark.parametrize(("height", "warps", "n", "k"), [(16, 2, 150, 136), (4, 1, 272, 1300), (1, 4, 16, 2048)])
+def test_lone_product_matches_fp64(device, monkeypatch, height, warps, n, k):
+    monkeypatch.setattr("octavo.ops.gemm.arranged.multiply", None)
+    check_lone_product(n, k, Backend("triton", overrides={"gemm.lone": {"height": height, "warps": warps}}), device)
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("rule", architecture_table("sm_90").rules["gemm.lone"][:-1], ids=lambda rule: str(rule.when))
+def test_each_shipped_lone_tile(device, rule):
+    check_lone_product(rule.when["n"], rule.when["k"], Backend(), device)
 
 
 @pytest.mark.hopper

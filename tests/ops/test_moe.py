@@ -253,10 +253,11 @@ def their_router(routing, hidden):
 
 @pytest.mark.parametrize("backend", ["reference", "auto", "triton"])
 @pytest.mark.parametrize("name", ROUTINGS)
+@pytest.mark.parametrize("hidden", [300, 304])  # unpadded, a small router takes the thin product
 @torch.no_grad()
-def test_routing_follows_transformers(device, name, backend):
-    routing, x = ROUTINGS[name], torch.randn(7, 300).to(BF16)
-    theirs, weight = their_router(routing, 300), (torch.randn(routing.logits, 300) / 12).to(BF16)
+def test_routing_follows_transformers(device, name, backend, hidden):
+    routing, x = ROUTINGS[name], torch.randn(7, hidden).to(BF16)
+    theirs, weight = their_router(routing, hidden), (torch.randn(routing.logits, hidden) / 12).to(BF16)
     theirs.weight.copy_(weight[: routing.experts])
     _, their_weights, their_ids = theirs(x[1:].float())
     expected = torch.zeros(6, routing.experts + 1).scatter(1, their_ids, their_weights)

@@ -17,6 +17,7 @@ from octavo.ops.gemm import multiply
 from octavo.ops.gemm.product import Product
 from octavo.ops.gemm.shuffle import ROWS, pad_matrix, shuffle_weight
 from octavo.ops.quant import quantize_input
+from octavo.ops.tiles import Tile
 
 # A program of the thin product holds its row in registers. Only long rows keep enough bytes in flight to stream.
 THIN_COLUMNS, LONG_ROW = 8192, 4096
@@ -63,7 +64,7 @@ class ArrangedWeight:
             return _cpu_product(x.require_plain(), self, bias, dtype)
         if self.scale is None or self.scheme is None:
             inputs = x.require_plain()
-            if _is_thin(inputs, self.values, backend):
+            if is_thin(inputs, self.values, backend):
                 from octavo.ops.gemm import thin
 
                 return thin.multiply(inputs, self.values, bias, dtype)
@@ -74,6 +75,10 @@ class ArrangedWeight:
             assert quantized is not None
         operands = quantized.values, self.values, quantized.scale, self.scale
         product = Product(*operands, bias, dtype, self.shuffled, self.scheme.blocked, constant_weights=True)
+        if self.scheme is Scheme.FP8_BLOCK and (tile := _lone_tile(product, backend)):
+            from octavo.ops.gemm import lone
+
+            return lone.multiply(product, tile)
         return multiply(product, backend)
 
 
@@ -141,10 +146,18 @@ def _cpu_product(x: Tensor, weight: ArrangedWeight, bias: Tensor | None, dtype: 
     return cpu.multiply(with_dense_rows(x), w, weight.scale, bias, dtype, weight.shuffled, blocked)
 
 
-def _is_thin(x: Tensor, w: Tensor, backend: Backend) -> bool:
+def is_thin(x: Tensor, w: Tensor, backend: Backend) -> bool:
     if not x.shape[1] == w.shape[1] <= THIN_COLUMNS or backend.choose("the thin product", x.device) != "triton":
         return False
     return bool(len(w) <= backend.tile("gemm.thin", x.device, len(x), long=w.shape[1] >= LONG_ROW)["most_rows"])
+
+
+def _lone_tile(product: Product, backend: Backend) -> Tile | None:
+    x, w = product.x, product.w
+    if x.shape != (1, w.shape[1]) or backend.choose("the lone product", x.device) != "triton":
+        return None
+    tile = backend.tile("gemm.lone", x.device, 1, n=len(w), k=w.shape[1])
+    return tile if tile["height"] else None
 
 
 def _plain_product(x: Tensor, w: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:

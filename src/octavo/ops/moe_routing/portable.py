@@ -7,6 +7,8 @@ from torch import Tensor
 
 from octavo.ops.backends import Backend
 from octavo.ops.device_code import await_inputs, launch
+from octavo.ops.gemm import thin
+from octavo.ops.gemm.arranged import is_thin
 from octavo.ops.moe_routing.problem import Router
 
 # Keys below those of every merit.
@@ -15,17 +17,8 @@ _DROPPED = tl.constexpr(-(2**31) + 2)
 
 
 def route(x: Tensor, router: Router, token_ids: Tensor | None, backend: Backend) -> tuple[Tensor, Tensor]:
-    routing, (tokens, hidden), columns = router.routing, x.shape, len(router.weight)
-    tile = backend.tile("moe.logits", x.device, tokens)
-    depth = tile["bytes"] // x.element_size()
-    steps = triton.cdiv(hidden, depth * tile["splits"])
-    splits = triton.cdiv(hidden, depth * steps)
-    logits = x.new_empty((tokens, splits, columns), dtype=torch.float32)
-    launch(
-        logits_kernel, (triton.cdiv(tokens, tile["m"]) * triton.cdiv(columns, tile["n"]), splits), x.device,
-        x, x.stride(0), router.weight, router.weight.stride(0), logits, tokens, columns, hidden, steps,
-        tile["m"], tile["n"], depth, num_warps=tile["warps"], num_stages=tile["stages"],
-    )  # fmt: skip
+    routing, logits = router.routing, _logits(x, router.weight, backend)
+    tokens, splits, columns = logits.shape
     weights, ids = (x.new_empty((tokens, routing.slots), dtype=dtype) for dtype in (torch.float32, torch.int32))
     if router.table is not None:
         launch(
@@ -41,6 +34,24 @@ def route(x: Tensor, router: Router, token_ids: Tensor | None, backend: Backend)
         routing.renormalize, routing.shared, num_warps=1,
     )  # fmt: skip
     return weights, ids
+
+
+def _logits(x: Tensor, weight: Tensor, backend: Backend) -> Tensor:
+    """`[tokens, splits, columns]`, yet to be summed over the splits."""
+    if is_thin(x, weight, backend):
+        return thin.multiply(x, weight, None, torch.float32)[:, None]
+    (tokens, hidden), columns = x.shape, len(weight)
+    tile = backend.tile("moe.logits", x.device, tokens)
+    depth = tile["bytes"] // x.element_size()
+    steps = triton.cdiv(hidden, depth * tile["splits"])
+    splits = triton.cdiv(hidden, depth * steps)
+    logits = x.new_empty((tokens, splits, columns), dtype=torch.float32)
+    launch(
+        logits_kernel, (triton.cdiv(tokens, tile["m"]) * triton.cdiv(columns, tile["n"]), splits), x.device,
+        x, x.stride(0), weight, weight.stride(0), logits, tokens, columns, hidden, steps,
+        tile["m"], tile["n"], depth, num_warps=tile["warps"], num_stages=tile["stages"],
+    )  # fmt: skip
+    return logits
 
 
 @triton.jit(do_not_specialize=["M"])

@@ -22,6 +22,7 @@ _SENSIBLE: dict[str, Container[int]] = {
     **dict.fromkeys(("n", "k", "rows", "columns", "keys", "chunk", "channels"), _SIDES),
     "m": (*_SIDES, 192),
     "tokens": (1, 2, 4, *_SIDES),
+    "height": (0, 1, 2, 4, 8, 16),
     "warps": (1, 2, 4, 8, 16),
     "warpgroups": (1, 2, 3),
     "stages": range(1, 17),

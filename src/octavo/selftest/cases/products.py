@@ -62,6 +62,14 @@ def engine_product(probe: Probe, scheme: Scheme, tokens: int) -> object:
     return linear(_exact_in_fp8(probe, tokens), weight, dtype=torch.bfloat16, backend=probe.backend)
 
 
+@case(linear, 0.01, rows=1536, columns=4096)
+def lone_product(probe: Probe, rows: int, columns: int) -> object:
+    """One token in block FP8, in a shape for which a table may name the lone kernel."""
+    weight = arrange_weight(quantize_weight(probe.normal(rows, columns), Scheme.FP8_BLOCK), backend=probe.backend)
+    signs = probe.normal(1, columns).sign()  # exact in FP8
+    return linear(Activation(signs), weight, dtype=torch.bfloat16, backend=probe.backend)
+
+
 @case(Fp4Weight.multiply, 0.01, "16-bit", scheme=Scheme.MXFP4, tokens=[5, 70])
 @case(Fp4Weight.multiply, 0.01, "16-bit", scheme=Scheme.NVFP4, tokens=600)
 @case(Fp4Weight.multiply, 0.01, scheme=Scheme.MXFP4, tokens=600)  # where a table says so, in FP8
@@ -113,5 +121,6 @@ def experts(probe: Probe, weights: str, tokens: int) -> object:
 
 @case(route, 1e-4, "16-bit", tokens=[5, 130])
 def routing(probe: Probe, tokens: int) -> object:
-    router = arrange_router(Routing(EXPERTS, 2), probe.normal(EXPERTS, K, spread=K**-0.5))
+    experts = 144  # too many for the thin product
+    router = arrange_router(Routing(experts, 2), probe.normal(experts, K, spread=K**-0.5))
     return route(probe.normal(tokens, K), router, backend=probe.backend)

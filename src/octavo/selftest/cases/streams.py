@@ -29,7 +29,7 @@ def last_mix(probe: Probe) -> object:
     return settle_streams(_streams(probe, 3), backend=probe.backend)
 
 
-@case(route, 1e-4, "16-bit", by=["softplus", "table"])
+@case(route, 1e-4, by=["softplus", "table"])
 def deepseek_routing(probe: Probe, by: str) -> object:
     weight, table = probe.normal(16, HIDDEN, spread=HIDDEN**-0.5), probe.integers(16, 9, 2) if by == "table" else None
     router = arrange_router(Routing(16, 2, "sqrtsoftplus", shared="plain"), weight, None, table)
