@@ -1,6 +1,7 @@
 """A mixture of experts in the place of a layer's MLP."""
 
 from dataclasses import replace
+from functools import partial
 from typing import cast
 
 import torch
@@ -11,6 +12,7 @@ from octavo.checkpoint.config import Config
 from octavo.checkpoint.dummy import Normal
 from octavo.checkpoint.weights import Source, Weights
 from octavo.formats.activation import Activation, InputFormat
+from octavo.layers.branch import Branch
 from octavo.layers.experts import ExpertMatrices
 from octavo.layers.linear import nbytes_of, read_joined
 from octavo.layers.mlp import Mlp, require_silu
@@ -46,15 +48,17 @@ class Moe:
         shared: tuple[str, int] | None = None,
         limit: float | None = None,
         table: Source | None = None,
+        branch: Branch | None = None,
     ) -> None:
         """`shared` is the name and the width of the shared expert, where `routing` has one.
 
-        A `limit` clamps every expert's gate and up. A `table` has the experts of each token id.
+        A `limit` clamps every expert's gate and up. A `table` has the experts of each token id. A shared
+        expert that is an MLP of its own runs on the `branch`.
         """
         require_silu(config)
         _check(routing)
         self.routing, self.backend, hidden = routing, options.backend, config.hidden_size
-        self.limit, self.table = limit, table
+        self.limit, self.table, self.branch = limit, table, branch
         self.gates = [weights.matrix(f"{module}.gate", routing.experts, hidden, schemes=())]
         if routing.shared == "gated":
             self.gates.append(weights.matrix(f"{module}.shared_expert_gate", 1, hidden, schemes=()))
@@ -109,14 +113,18 @@ class Moe:
         return self.experts.nbytes // len(self.experts)
 
     def __call__(self, x: Activation, token_ids: Tensor | None = None) -> Tensor:
+        shared = None
+        if self.shared:
+            shared = self.branch.start(partial(self.shared, x), x.tokens) if self.branch else self.shared(x)
         weights, ids = route(x.require_plain(), self.router, token_ids, backend=self.backend)
         if self.follows_first:
             bits, ids = self.group.first(torch.stack((weights.view(torch.int32), ids)))
             weights, ids = bits.view(torch.float32).clone(), ids.clone()  # kernels are compiled for aligned inputs
         if self.own.start:
             ids = ids - self.own.start  # the other ranks' experts lie outside this one's, and add nothing
-        shared = self.shared(x) if self.shared else None
-        return self.group.sum(apply_experts(x, self.experts, weights, ids, shared=shared, backend=self.backend))
+        join = self.branch.join if self.branch else None
+        out = apply_experts(x, self.experts, weights, ids, shared=shared, await_shared=join, backend=self.backend)
+        return self.group.sum(out)
 
 
 def _check(routing: Routing) -> None:

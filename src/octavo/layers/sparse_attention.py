@@ -1,6 +1,7 @@
 """DeepSeek-V4's attention: a short window in the row's slot, and compressed entries in its pages."""
 
 import copy
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -12,6 +13,7 @@ from octavo.checkpoint.runs import of_heads
 from octavo.checkpoint.weights import Weights
 from octavo.formats.activation import PLAIN, Activation, InputFormat
 from octavo.layers.batch import Batch, Rows
+from octavo.layers.branch import Branch
 from octavo.layers.caches import Cache, SlotCache
 from octavo.layers.compression import INDEXED_RATIO, Compression
 from octavo.layers.draft_logs import MAX_VERIFIED_TOKENS
@@ -60,9 +62,17 @@ class SparseAttention:
     sinks: Tensor
 
     def __init__(
-        self, weights: Weights, module: str, config: Config, options: ModelOptions, ropes: SparseRopes, ratio: int
+        self,
+        weights: Weights,
+        module: str,
+        config: Config,
+        options: ModelOptions,
+        ropes: SparseRopes,
+        ratio: int,
+        branch: Branch | None = None,
     ) -> None:
-        self.rope = ropes.compress if ratio else ropes.main
+        """The rings are written on the `branch`, which the caller must join."""
+        self.rope, self.branch = ropes.compress if ratio else ropes.main, branch
         _check(config, options, self.rope.dims, ratio)
         self.heads, self.head_dim, self.window = config.num_attention_heads, config.head_dim, config.sliding_window
         self.groups, self.group_rank = config.o_groups, config.o_lora_rank
@@ -151,7 +161,12 @@ class SparseAttention:
         q = q.unflatten(1, (self.heads, self.head_dim))
         problem = SparseProblem(q, kv, self.ring.pool, self.window, entries, self.sinks, self.rope.cos_sin, self.eps)
         mixed = sparse_attention(problem, phases, self.groups, emit=self._grouped_format, backend=self.backend)
-        self._keep(latest, batch, phases)  # only now, since a chunk overwrites the window of its first tokens
+        # Only now, since a chunk overwrites the window of its first tokens.
+        keep = partial(self._keep, latest, batch, phases)
+        if self.branch:
+            self.branch.start(keep, x.tokens)
+        else:
+            keep()
         out = self.out(self._reduce(mixed))[0]
         return self.group.sum(out if outputs is None else out.index_select(0, outputs))
 

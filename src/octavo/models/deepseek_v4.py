@@ -6,6 +6,7 @@ from octavo import arguments
 from octavo.checkpoint.config import COMPRESS_RATIOS, Config
 from octavo.checkpoint.weights import Weights
 from octavo.layers.batch import Batch
+from octavo.layers.branch import Branch
 from octavo.layers.moe import Moe
 from octavo.layers.norm import RmsNorm
 from octavo.layers.options import ModelOptions
@@ -38,7 +39,8 @@ class DeepseekV4(CausalLM):
 
     def __init__(self, weights: Weights, config: Config, options: ModelOptions) -> None:
         _check(config)
-        ropes = SparseRopes(config)
+        # Attention starts work on the branch, and the layer's experts join it.
+        ropes, branch = SparseRopes(config), Branch(options.backend, options.device)
         routing = Routing(
             config.n_routed_experts, config.num_experts_per_tok, "sqrtsoftplus", scale=config.routed_scaling_factor,
             shared="plain",
@@ -51,14 +53,14 @@ class DeepseekV4(CausalLM):
             shape = config.vocab_size, routing.top_k
             table = weights.table(f"{module}.gate.tid2eid", shape, routing.experts) if hashed else None
             return Moe(
-                weights, module, config, options, routing, bias=not hashed, table=table,
+                weights, module, config, options, routing, bias=not hashed, table=table, branch=branch,
                 shared=("shared_experts", config.moe_intermediate_size), limit=float(config.swiglu_limit),
             )  # fmt: skip
 
         def layer(module: str, ratio: int, hashed: bool) -> StreamLayer:
             return StreamLayer(
                 StreamNorm(weights, f"{module}.attn_hc.", config, norm(f"{module}.input_layernorm")),
-                SparseAttention(weights, f"{module}.self_attn", config, options, ropes, ratio),
+                SparseAttention(weights, f"{module}.self_attn", config, options, ropes, ratio, branch),
                 StreamNorm(weights, f"{module}.ffn_hc.", config, norm(f"{module}.post_attention_layernorm")),
                 experts(f"{module}.mlp", hashed),
             )

@@ -20,11 +20,19 @@ HOPPER_ROWS = 128
 
 
 def apply_experts(
-    x: Activation, experts: Experts, weights: Tensor, ids: Tensor, *, shared: Tensor | None = None, backend: Backend
+    x: Activation,
+    experts: Experts,
+    weights: Tensor,
+    ids: Tensor,
+    *,
+    shared: Tensor | None = None,
+    await_shared: Callable[[], None] | None = None,
+    backend: Backend,
 ) -> Tensor:
     """`[tokens, hidden]`. `weights` and `ids` are contiguous `[tokens, slots]`, and `x` has its plain form.
 
-    `shared` is the output of an expert that ran elsewhere. It takes the weight of the last slot.
+    `shared` is the output of an expert that ran elsewhere. It takes the weight of the last slot, and is read only
+    after `await_shared`.
     """
     plain = x.require_plain()
     if len(plain) == 0:
@@ -45,7 +53,10 @@ def apply_experts(
         x = quantize_input(plain, emit, backend=backend)
     gate, up = (half[:, : experts.width] for half in multiply(x, experts.gate_up).chunk(2, 1))
     hidden = silu_and_mul(gate, up, limit=experts.limit, emit=_input_format(experts.down, choice), backend=backend)
-    return combine(multiply_down(hidden, experts.down), ids, weights, len(experts), shared, plain.shape[1])
+    rows = multiply_down(hidden, experts.down)
+    if await_shared:
+        await_shared()
+    return combine(rows, ids, weights, len(experts), shared, plain.shape[1])
 
 
 def input_format(experts: Experts, backend: Backend) -> InputFormat:
