@@ -21,6 +21,8 @@ from octavo.ops.tiles import Tile
 
 # A direct program scans the sizes for a single chunk. Beyond this many members, that costs more than the chunk.
 MANY_MEMBERS = 1024
+# A worker's pipeline starts anew in each member, and hardly fills in one of this many elements.
+SMALL_MEMBER = 1 << 17
 DBIAS_MEMBER_RUNS = 256
 
 
@@ -85,9 +87,11 @@ def _choose_tile(problem: Problem, out: MXFP8Group, backend: Backend) -> Tile:
         directions=directions,
         swizzle=layout.swizzle,
         activation=problem.activation is not None,
+        dbias=out.dbias is not None,
         inputs=1 + (problem.grad is not None) + (problem.activation == "swiglu"),
         element_bytes=problem.x.element_size(),
         many_members=layout.members > MANY_MEMBERS and layout.representation != "same_both",
+        small_members=layout.capacity <= layout.members * SMALL_MEMBER,
     )
     allowed = {
         "schedule": ("direct", "persistent"),
