@@ -12,19 +12,8 @@ from octavo.layers.linear import Linear, Part
 from octavo.layers.norm import RmsNorm
 from octavo.layers.options import ModelOptions
 from octavo.layers.streams import StreamLayer, StreamNorm
-from octavo.models.mtp import Mtp, NoMtpHeadError
+from octavo.models.mtp import Mtp
 from octavo.ops.streams.problem import STREAMS, Streams
-
-
-def require_mtp(weights: Weights, config: Config) -> None:
-    layers = config.num_nextn_predict_layers
-    if not layers or not (weights.is_dummy or weights.has("mtp.0.e_proj.weight")):
-        lack = "tensor 'mtp.0.e_proj.weight' is missing" if layers else f"its num_nextn_predict_layers is {layers}"
-        raise NoMtpHeadError(
-            f"speculative method 'mtp' needs an MTP head, and this checkpoint has none: {lack}; try 'ngram'"
-        )
-    if layers != 1:
-        raise ValueError(f"num_nextn_predict_layers {layers!r} is not supported; Octavo runs an MTP head of one layer")
 
 
 class StreamMtp(Mtp):

@@ -13,7 +13,8 @@ from octavo.layers.options import ModelOptions
 from octavo.layers.sparse_attention import SparseAttention, SparseRopes
 from octavo.layers.streams import StreamLayer, StreamNorm
 from octavo.models.causal_lm import CausalLM
-from octavo.models.deepseek_mtp import StreamMtp, require_mtp
+from octavo.models.deepseek_mtp import StreamMtp
+from octavo.models.mtp import require_mtp
 from octavo.ops.moe_routing.problem import Routing
 from octavo.ops.streams import settle_streams
 from octavo.ops.streams.problem import STREAMS, Streams
@@ -73,7 +74,7 @@ class DeepseekV4(CausalLM):
         self.norm = StreamNorm(weights, "model.hc_head.hc_", config, self.norm, merges=True)  # type: ignore[arg-type]
         self.hidden_size = STREAMS * config.hidden_size
         if options.mtp:
-            require_mtp(weights, config)
+            require_mtp(weights, config, "num_nextn_predict_layers", "mtp.0.e_proj.weight")
             self.mtp = StreamMtp(weights, config, options, self.vocabulary, layer("mtp.0", 0, False), norm)
 
     def embed(self, token_ids: Tensor) -> Tensor:

@@ -27,15 +27,16 @@ class NoMtpHeadError(ValueError):
     """Lets a caller to whom the head is optional go on without it."""
 
 
-def require_mtp(weights: Weights, config: Config) -> None:
-    layers = getattr(config, "mtp_num_hidden_layers", 1)
-    if not layers or not (weights.is_dummy or weights.has("mtp.fc.weight")):
-        lack = "tensor 'mtp.fc.weight' is missing" if layers else f"its mtp_num_hidden_layers is {layers}"
+def require_mtp(weights: Weights, config: Config, count_field: str, tensor: str) -> None:
+    """The config's `count_field` counts the head's layers, and `tensor` is one that every head has."""
+    layers = getattr(config, count_field, 1)
+    if not layers or not (weights.is_dummy or weights.has(tensor)):
+        lack = f"tensor {tensor!r} is missing" if layers else f"its {count_field} is {layers}"
         raise NoMtpHeadError(
             f"speculative method 'mtp' needs an MTP head, and this checkpoint has none: {lack}; try 'ngram'"
         )
     if layers != 1:
-        raise ValueError(f"mtp_num_hidden_layers {layers!r} is not supported; Octavo runs an MTP head of one layer")
+        raise ValueError(f"{count_field} {layers!r} is not supported; Octavo runs an MTP head of one layer")
     if getattr(config, "mtp_use_dedicated_embeddings", False):
         raise ValueError("mtp_use_dedicated_embeddings is not supported; Octavo's MTP head shares the model's")
 

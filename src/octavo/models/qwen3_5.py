@@ -53,6 +53,6 @@ def qwen3_5(weights: Weights, config: Config, options: ModelOptions) -> CausalLM
     layers = [decoder(f"{prefix}.layers.{index}", kind) for index, kind in enumerate(config.layer_types)]
     model = CausalLM(weights, prefix, config, options, rope, layers, norm_offset=1)
     if options.mtp:
-        require_mtp(weights, config)
+        require_mtp(weights, config, "mtp_num_hidden_layers", "mtp.fc.weight")
         model.mtp = Mtp(weights, config, options, model.vocabulary, decoder("mtp.layers.0", "full_attention"), norm)
     return model
