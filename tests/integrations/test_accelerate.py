@@ -262,3 +262,19 @@ def test_what_would_spoil_an_accelerated_model_is_refused(folder, tmp_path):
     with pytest.raises(RuntimeError, match="for inference"):
         model(**BATCH).logits.sum().backward()
     assert real_logits(model, BATCH).equal(logits) and real_logits(copy.deepcopy(model), BATCH).equal(logits)
+
+
+@pytest.mark.parametrize("accelerated", ["", "model"])
+def test_the_guards_hold_for_the_whole_and_for_its_parts(accelerated, folder, tmp_path):
+    model = load(folder("llama"))
+    model.save_pretrained(tmp_path)
+    saved = real_logits(model, BATCH)
+    accelerate(model.get_submodule(accelerated), backend="reference")
+    logits = real_logits(model, BATCH)
+    for part in model, model.model, model.model.layers, model.model.layers[0]:
+        with pytest.raises(ValueError, match="before accelerate"):
+            part.half()
+    for part in model, model.model:
+        with pytest.raises(ValueError, match="cannot be saved"):
+            part.save_pretrained(tmp_path)
+    assert real_logits(model, BATCH).equal(logits) and real_logits(load(tmp_path), BATCH).equal(saved)

@@ -3,20 +3,21 @@
 import functools
 import sys
 from collections.abc import Callable
-from typing import Any, NamedTuple, NoReturn, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from transformers import PreTrainedModel
 
 from octavo import arguments
 from octavo.formats import QUANTIZATIONS, Scheme
 from octavo.formats.activation import Activation
 from octavo.integrations.blocks import Attention, Gdn, Mlp, cache_argument
+from octavo.integrations.guards import guard
 from octavo.integrations.modules import Norm
 from octavo.ops.activation import gelu_and_mul, silu_and_mul
 from octavo.ops.backends import Backend
-from octavo.ops.checks import FLOATS, dtype_name
+from octavo.ops.checks import FLOATS
 from octavo.ops.gdn.problem import check_heads
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -54,12 +55,11 @@ def accelerate(model: Model, *, quantization: str | None = "fp8", backend: Backe
     arguments.choice("quantization", quantization, (None, *map(str, QUANTIZATIONS)))
     backend, scheme = Backend.of(backend), Scheme(quantization) if quantization else None
     family, gate, layers = _inspect(model, backend)
-    devices = {next(layer.parameters()).device for layer in layers}
     dtype = layers[0].mlp.down_proj.weight.dtype
     with torch.no_grad():
         for layer in layers:
             _convert(layer, family, gate, scheme, backend)
-    vars(model).update(_apply=functools.partial(_stay, model, devices, dtype), save_pretrained=_refuse_saving)
+    guard(model, layers, dtype)
     return model
 
 
@@ -143,21 +143,3 @@ def _convert(
         host.fused, host.forward = attention, functools.partial(attention, host)
     for name, module in new.items():
         setattr(layer, name, module)
-
-
-def _stay(
-    model: Model, devices: set[torch.device], dtype: torch.dtype, change: Callable[[Tensor], Tensor], **options: object
-) -> Model:
-    """In place of what `to`, `cuda` and `half` call, which would cast the quantized values and their scales."""
-    for device in devices:
-        changed = change(torch.empty(0, dtype=dtype, device=device))
-        if (changed.device, changed.dtype) != (device, dtype):
-            raise ValueError(
-                f"an accelerated model's weights are laid out for {dtype_name(dtype)} on {device}: "
-                "move or cast the model before accelerate"
-            )
-    return model
-
-
-def _refuse_saving(*args: object, **options: object) -> NoReturn:
-    raise ValueError("an accelerated model cannot be saved, since no loader reads its weights: save it before")
