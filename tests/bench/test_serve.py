@@ -154,7 +154,8 @@ def test_completions_without_usage(mock, bench):
 
 def test_failures_are_counted_and_named(mock, bench):
     mock.faults = dict(enumerate(["busy", "busy", "error", "garbage", "unfinished", "silent"]))
-    rows = bench(mock.url, "--timeout", 1, code=1)
+    # The mock shares our process, and so stands still while we collect garbage, which can take over a second.
+    rows = bench(mock.url, "--timeout", 5, code=1)
     assert {case.removeprefix("concurrency 1, "): n for (suite, case), n in rows.items() if suite == "requests"} == {
         "completed": 2,
         "failed": 6,

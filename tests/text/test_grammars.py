@@ -1,16 +1,19 @@
 import functools
+import gc
 import json
 import pickle
 import random
 import re
 import sys
+import time
 
 import numpy as np
 import pytest
 
 from octavo import SamplingParams
 from octavo.structured_outputs import MAX_CHOICES, MAX_REGEX_CHARACTERS, MAX_SCHEMA_CHARACTERS, MAX_SCHEMA_DEPTH
-from octavo.text.grammars import Grammars, Matchers, ToolChoice, matcher
+from octavo.text import lark
+from octavo.text.grammars import Grammars, Matchers, ToolChoice
 from octavo.text.replies import ReplyFormat
 from octavo.text.replies.format import CALL_FORMS
 from octavo.text.tokenizer import Tokenizer
@@ -204,16 +207,13 @@ def test_stop_tokens_are_allowed_where_the_answer_may_end():
     assert allowed(following, [a, 1])[2] == ends
 
 
-def test_a_failure_within_the_reply_leaves_only_the_end(monkeypatch):
+def test_a_failure_within_the_reply_leaves_only_the_end():
     model = model_of()
     start = model.compile({"regex": "a{1,2}"})
     following = start()
     following.advance(model.ids("b"))
     assert following.error and allowed(following, [EOS]) == [[EOS], [EOS]]
     assert model.accepts(start(), "aa")
-    monkeypatch.setattr(matcher, "MEAN_MASK_SECONDS", -10)
-    following = start()
-    assert allowed(following) == [[EOS]] and "take more than" in following.error
 
 
 @pytest.mark.parametrize("form", ["qwen3_xml", "hermes", "llama3_json", "deepseek_v4"])
@@ -278,10 +278,47 @@ def test_a_tool_choice_that_cannot_be_met(form, choice, cause):
         model_of(form).compile(tool_choice=choice)
 
 
-def test_writing_a_grammar_has_a_deadline(monkeypatch):
-    monkeypatch.setattr("octavo.text.lark.MAX_WRITING_SECONDS", -1)
+@pytest.fixture
+def slow_down(monkeypatch):
+    """On a clock that otherwise stands still, makes each call of a function take `seconds`."""
+    spent = []
+    monkeypatch.setattr(time, "thread_time", lambda: sum(spent))
+
+    def patch(owner, name, seconds, collecting=False):
+        original = getattr(owner, name)
+
+        def slow(*args, **options):
+            if collecting:
+                gc.collect()
+            spent.append(seconds)
+            return original(*args, **options)
+
+        monkeypatch.setattr(owner, name, slow)
+        return spent
+
+    return patch
+
+
+def test_writing_a_grammar_has_a_deadline(slow_down):
+    model = model_of("qwen3_xml")
+    slow_down(lark.Rules, "add", lark.MAX_WRITING_SECONDS / 4)
     with pytest.raises(ValueError, match=r"tool_choice.*to write"):
-        model_of("qwen3_xml").compile(tool_choice=ToolChoice(TOOLS))
+        model.compile(tool_choice=ToolChoice(TOOLS))
+
+
+def test_collecting_garbage_does_not_count_as_writing(slow_down):
+    model = model_of()
+    spent = slow_down(lark.Rules, "terminal", 60, collecting=True)
+    assert model.accepts(model.compile({"regex": "a"})(), "a") and spent
+
+
+@pytest.mark.parametrize("collecting", [False, True])
+def test_a_slow_mask_fails_the_reply_unless_garbage_was_collected(collecting, slow_down):
+    model = model_of()
+    following = model.compile({"regex": "a"})()
+    slow_down(np, "frombuffer", 60, collecting)
+    assert allowed(following) == [model.ids("a") if collecting else [EOS]]
+    assert following.error is None if collecting else "take more than" in following.error
 
 
 def nested(depth, width=1):

@@ -1,9 +1,10 @@
 """Writes grammars in llguidance's dialect of Lark. Users' text enters only quoted."""
 
 import json
-import time
 from collections.abc import Mapping, Sequence
 from typing import Any
+
+from octavo.text.stopwatch import Stopwatch
 
 MAX_GRAMMAR_CHARACTERS = 4 << 20
 MAX_WRITING_SECONDS = 1.0  # of processor time
@@ -30,7 +31,7 @@ class Rules:
     def __init__(self) -> None:
         self._names: dict[tuple[str, str], str] = {}
         self._characters = 0
-        self._deadline = time.thread_time() + MAX_WRITING_SECONDS
+        self._stopwatch, self._seconds = Stopwatch(), 0.0
         self.lenient = False  # whether schemas added from now on may have keywords that are not enforced
 
     def add(self, body: str) -> str:
@@ -59,7 +60,8 @@ class Rules:
         self._characters += len(body)
         if self._characters > MAX_GRAMMAR_CHARACTERS:
             raise ValueError(f"the grammar is longer than {MAX_GRAMMAR_CHARACTERS} characters")
-        if time.thread_time() > self._deadline:
+        self._seconds += self._stopwatch.lap()
+        if self._seconds > MAX_WRITING_SECONDS:
             raise ValueError(f"its grammar takes more than {MAX_WRITING_SECONDS:g} s to write")
         return self._names.setdefault((kind, body), f"{kind}_{len(self._names)}")
 

@@ -3,7 +3,6 @@
 import enum
 import functools
 import threading
-import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,6 +12,7 @@ from octavo.text.grammars.grammar import CACHED_GRAMMARS, Grammar
 from octavo.text.grammars.trial import MAX_MASK_SECONDS, new_parser
 from octavo.text.grammars.vocabulary import CLOSE, Mask, Vocabulary
 from octavo.text.replies.parser import GAP, OPEN_THINKING, Thinking
+from octavo.text.stopwatch import Stopwatch
 from octavo.text.tokenizer import Tokenizer
 from octavo.token_masks import Matcher
 
@@ -94,9 +94,9 @@ class GrammarMatcher:
             return self._ends
         if phase is _Phase.THINKING:
             return vocabulary.thinking[count]
-        start = time.thread_time()
+        stopwatch = Stopwatch()
         mask = np.frombuffer(self._parser.compute_bitmask(), np.int32)[: vocabulary.words] & vocabulary.text
-        self._seconds_left = min(self._seconds_left + MEAN_MASK_SECONDS, _ALLOWANCE) - (time.thread_time() - start)
+        self._seconds_left = min(self._seconds_left + MEAN_MASK_SECONDS, _ALLOWANCE) - stopwatch.lap()
         if self._parser.is_accepting():
             mask |= self._ends
         if self._parser.is_error() or not mask.any():
