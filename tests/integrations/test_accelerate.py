@@ -271,7 +271,7 @@ def test_the_guards_hold_for_the_whole_and_for_its_parts(accelerated, folder, tm
     saved = real_logits(model, BATCH)
     accelerate(model.get_submodule(accelerated), backend="reference")
     logits = real_logits(model, BATCH)
-    for part in model, model.model, model.model.layers, model.model.layers[0]:
+    for part in model, model.model, model.model.layers, *model.model.layers[0].modules():
         with pytest.raises(ValueError, match="before accelerate"):
             part.half()
     for part in model, model.model:

@@ -12,8 +12,8 @@ from octavo.ops.checks import dtype_name
 
 
 def guard(model: Any, layers: Sequence[nn.Module], dtype: torch.dtype) -> None:
-    """Guards the converted `layers`, and every part of `model` that holds one."""
-    places = {layer: next(layer.buffers()).device for layer in layers}
+    """Guards the converted `layers`, their blocks, and every part of `model` that holds one."""
+    places = {block: next(layer.buffers()).device for layer in layers for block in layer.modules()}
     for part in model.modules():
         if devices := {places[inner] for inner in part.modules() if inner in places}:
             vars(part)["_apply"] = functools.partial(_stay, part, devices, dtype)
