@@ -296,7 +296,9 @@ def slow_down(monkeypatch):
         monkeypatch.setattr(owner, name, slow)
         return spent
 
-    return patch
+    gc.disable()  # so that the only collections are those that a test asks for
+    yield patch
+    gc.enable()
 
 
 def test_writing_a_grammar_has_a_deadline(slow_down):
@@ -319,6 +321,23 @@ def test_a_slow_mask_fails_the_reply_unless_garbage_was_collected(collecting, sl
     slow_down(np, "frombuffer", 60, collecting)
     assert allowed(following) == [model.ids("a") if collecting else [EOS]]
     assert following.error is None if collecting else "take more than" in following.error
+
+
+def test_one_collection_excuses_only_one_slow_mask(slow_down):
+    model = model_of()
+    following = model.compile({"regex": "a"})()
+    slow_down(np, "frombuffer", 60)
+    gc.collect()
+    assert allowed(following) == [model.ids("a")]
+    assert allowed(following) == [[EOS]] and "take more than" in following.error
+
+
+def test_the_time_between_masks_does_not_count(slow_down):
+    model = model_of()
+    following = model.compile({"regex": "aa"})()
+    spent = slow_down(following, "advance", 60)
+    following.advance(model.ids("a"))
+    assert allowed(following) == [model.ids("a")] and spent
 
 
 def nested(depth, width=1):

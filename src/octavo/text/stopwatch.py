@@ -3,28 +3,31 @@
 import gc
 import time
 
+# Shorter laps always count: asking about collections would make a usual mask a fifth slower.
+_LONG_SECONDS = 0.01
+
 
 class Stopwatch:
     """Counts this thread's processor time, so that a busy machine refuses nothing more."""
 
     def __init__(self) -> None:
-        self._restart()
+        self._collections = _full_collections()
+        self.restart()
+
+    def restart(self) -> None:
+        self._began = time.thread_time()
 
     def lap(self) -> float:
-        """Seconds since the last lap, or 0 if a full garbage collection fell into it.
+        """Seconds since the last lap or restart, but 0 for the first long lap after a full garbage collection.
 
         That takes seconds in a process with many objects, and runs in whichever thread happens to allocate.
         """
-        seconds = time.thread_time() - self._began
-        if _full_collections() != self._collections:
-            seconds = 0.0
-        self._restart()
+        now = time.thread_time()
+        seconds, self._began = now - self._began, now
+        if seconds > _LONG_SECONDS and (collections := _full_collections()) != self._collections:
+            self._collections = collections
+            return 0.0
         return seconds
-
-    def _restart(self) -> None:
-        # Counted before the clock is read here, and after it in `lap`, so that no timed collection is missed.
-        self._collections = _full_collections()
-        self._began = time.thread_time()
 
 
 def _full_collections() -> int:

@@ -59,7 +59,7 @@ class GrammarMatcher:
         self.error: str | None = None
         self._vocabulary, self._compiled, self._ends = vocabulary, compiled, ends
         self._state: _State = (_FIRST_PHASE[thinking], 0)
-        self._seconds_left = _ALLOWANCE
+        self._stopwatch, self._seconds_left = Stopwatch(), _ALLOWANCE
 
     @functools.cached_property
     def _parser(self) -> Any:
@@ -94,9 +94,9 @@ class GrammarMatcher:
             return self._ends
         if phase is _Phase.THINKING:
             return vocabulary.thinking[count]
-        stopwatch = Stopwatch()
+        self._stopwatch.restart()
         mask = np.frombuffer(self._parser.compute_bitmask(), np.int32)[: vocabulary.words] & vocabulary.text
-        self._seconds_left = min(self._seconds_left + MEAN_MASK_SECONDS, _ALLOWANCE) - stopwatch.lap()
+        self._seconds_left = min(self._seconds_left + MEAN_MASK_SECONDS, _ALLOWANCE) - self._stopwatch.lap()
         if self._parser.is_accepting():
             mask |= self._ends
         if self._parser.is_error() or not mask.any():
