@@ -310,7 +310,7 @@ def test_writing_a_grammar_has_a_deadline(slow_down):
 
 def test_collecting_garbage_does_not_count_as_writing(slow_down):
     model = model_of()
-    spent = slow_down(lark.Rules, "terminal", 60, collecting=True)
+    spent = slow_down(lark.Rules, "terminal", 1.5 * lark.MAX_WRITING_SECONDS, collecting=True)
     assert model.accepts(model.compile({"regex": "a"})(), "a") and spent
 
 
@@ -318,18 +318,18 @@ def test_collecting_garbage_does_not_count_as_writing(slow_down):
 def test_a_slow_mask_fails_the_reply_unless_garbage_was_collected(collecting, slow_down):
     model = model_of()
     following = model.compile({"regex": "a"})()
-    slow_down(np, "frombuffer", 60, collecting)
+    slow_down(np, "frombuffer", 1.5, collecting)
     assert allowed(following) == [model.ids("a") if collecting else [EOS]]
     assert following.error is None if collecting else "take more than" in following.error
 
 
-def test_one_collection_excuses_only_one_slow_mask(slow_down):
+@pytest.mark.parametrize(("seconds", "collecting", "fails_at"), [(0.11, False, 11), (0.11, True, 12), (60, True, 2)])
+def test_slow_masks_add_up_and_collections_excuse_only_one(seconds, collecting, fails_at, slow_down):
     model = model_of()
     following = model.compile({"regex": "a"})()
-    slow_down(np, "frombuffer", 60)
-    gc.collect()
-    assert allowed(following) == [model.ids("a")]
-    assert allowed(following) == [[EOS]] and "take more than" in following.error
+    slow_down(np, "frombuffer", seconds, collecting)
+    assert [allowed(following) for _ in range(fails_at)] == [[model.ids("a")]] * (fails_at - 1) + [[[EOS]]]
+    assert "take more than" in following.error
 
 
 def test_the_time_between_masks_does_not_count(slow_down):

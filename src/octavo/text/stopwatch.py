@@ -4,28 +4,30 @@ import gc
 import time
 
 # Shorter laps always count: asking about collections would make a usual mask a fifth slower.
-_LONG_SECONDS = 0.01
+_LONG_SECONDS = 0.1
 
 
 class Stopwatch:
-    """Counts this thread's processor time, so that a busy machine refuses nothing more."""
+    """Counts this thread's processor time, so that a busy machine refuses nothing more.
+
+    A full garbage collection takes seconds in a process with many objects, and runs in whichever thread happens to
+    allocate. So the first long lap after one counts as 0. No later lap does, or a process that collects often in
+    other threads would have no limit.
+    """
 
     def __init__(self) -> None:
-        self._collections = _full_collections()
+        self._collections, self._excused = _full_collections(), False
         self.restart()
 
     def restart(self) -> None:
         self._began = time.thread_time()
 
     def lap(self) -> float:
-        """Seconds since the last lap or restart, but 0 for the first long lap after a full garbage collection.
-
-        That takes seconds in a process with many objects, and runs in whichever thread happens to allocate.
-        """
+        """Seconds since the last lap or restart."""
         now = time.thread_time()
         seconds, self._began = now - self._began, now
-        if seconds > _LONG_SECONDS and (collections := _full_collections()) != self._collections:
-            self._collections = collections
+        if seconds > _LONG_SECONDS and not self._excused and _full_collections() != self._collections:
+            self._excused = True
             return 0.0
         return seconds
 
