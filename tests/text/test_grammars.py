@@ -14,7 +14,7 @@ from octavo import SamplingParams
 from octavo.structured_outputs import MAX_CHOICES, MAX_REGEX_CHARACTERS, MAX_SCHEMA_CHARACTERS, MAX_SCHEMA_DEPTH
 from octavo.text import lark
 from octavo.text.grammars import Grammars, Matchers, ToolChoice
-from octavo.text.replies import ReplyFormat
+from octavo.text.replies import ReplyFormat, dsml_calls, xml_grammar
 from octavo.text.replies.format import CALL_FORMS
 from octavo.text.tokenizer import Tokenizer
 from tests.support.processes import ROOT
@@ -306,6 +306,15 @@ def test_writing_a_grammar_has_a_deadline(slow_down):
     slow_down(lark.Rules, "add", lark.MAX_WRITING_SECONDS / 4)
     with pytest.raises(ValueError, match=r"tool_choice.*to write"):
         model.compile(tool_choice=ToolChoice(TOOLS))
+
+
+@pytest.mark.parametrize(("form", "writer"), [("qwen3_xml", xml_grammar), ("deepseek_v4", dsml_calls)])
+def test_the_deadline_holds_among_the_alternatives_of_one_parameter(form, writer, slow_down):
+    model, parameters = model_of(form), {"properties": {"a": {"anyOf": [{"const": str(n)} for n in range(100)]}}}
+    spent = slow_down(writer, "string_terminal", 0.4 * lark.MAX_WRITING_SECONDS)
+    with pytest.raises(ValueError, match="to write"):
+        model.compile(tool_choice=ToolChoice([{"function": {"name": "f", "parameters": parameters}}]))
+    assert len(spent) == 3
 
 
 def test_collecting_garbage_does_not_count_as_writing(slow_down):

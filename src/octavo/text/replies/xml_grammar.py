@@ -51,17 +51,18 @@ def _tag(kind: str, name: str, before: str = "") -> str:
 
 
 def _value_rule(rules: Rules, schema: Any, root: Schema) -> str:
-    strings, words, other_types = [], [], set[str]()
+    options, words, other_types, any_text = [], [], set[str](), False
     for branch in branches(schema, root):
         types = types_of(branch)
         other_types |= types - {"string"}
         if listed_values(branch) is None:
             words += [word for name in sorted(types) for word in _PYTHON_WORDS.get(name, ())]
         if "string" in types and schema is not False:
-            strings.append(string_terminal(branch, _NO_CLOSING_TAG))
-    options = [rules.terminal(f"({string}) {_CLOSE}") for string in strings]
+            string = string_terminal(branch, _NO_CLOSING_TAG)
+            any_text |= string == _NO_CLOSING_TAG
+            options.append(rules.terminal(f"({string}) {_CLOSE}"))
     # A value that may be any text needs no other rule.
-    if other_types and not (_NO_CLOSING_TAG in strings and other_types == TYPES - {"string"}):
+    if other_types and not (any_text and other_types == TYPES - {"string"}):
         typed = rules.json({"allOf": [schema, {"type": sorted(other_types)}]}, root=root)
         options += [f"{value} {_CLOSE}" for value in (typed, *words)]
     return rules.any_of(options)
