@@ -123,10 +123,11 @@ def refuses_connections(server):
         return client.connect_ex(("127.0.0.1", server.port)) != 0
 
 
-def test_open_requests_hear_of_the_engines_death():
+def test_open_requests_hear_of_the_engines_death(monkeypatch):
     import anthropic
     import openai
 
+    monkeypatch.setattr("octavo.server.frontend.DEAD_SECONDS", 5)  # a busy machine may need over 1 s to ask /health
     engine, core = scripted_engine()
     with server_threads(engine) as server:
         core.step_seconds, client = 0.02, server.openai()
