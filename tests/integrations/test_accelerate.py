@@ -264,6 +264,15 @@ def test_what_would_spoil_an_accelerated_model_is_refused(folder, tmp_path):
     assert real_logits(model, BATCH).equal(logits) and real_logits(copy.deepcopy(model), BATCH).equal(logits)
 
 
+def test_a_cast_that_would_miss_a_new_head_is_refused(folder):
+    model = load(folder("qwen3_5")).bfloat16()
+    accelerate(model, backend="reference").lm_head = torch.nn.Linear(model.config.hidden_size, 3)
+    with pytest.raises(ValueError, match=r"lm_head\.weight.*by itself"):
+        model.bfloat16()
+    model.lm_head.bfloat16()
+    assert model.bfloat16()(**BATCH).logits.shape[-1] == 3
+
+
 @pytest.mark.parametrize("accelerated", ["", "model"])
 def test_the_guards_hold_for_the_whole_and_for_its_parts(accelerated, folder, tmp_path):
     model = load(folder("llama"))

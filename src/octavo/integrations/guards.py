@@ -28,13 +28,21 @@ def _stay(
     part: nn.Module, devices: set[torch.device], dtype: torch.dtype, change: Callable[[Tensor], Tensor], **_: object
 ) -> nn.Module:
     """In place of what `to`, `cuda` and `half` call, which would cast the quantized values and their scales."""
-    for device in devices:
+
+    def changes(device: torch.device, dtype: torch.dtype) -> bool:
         changed = change(torch.empty(0, dtype=dtype, device=device))
-        if (changed.device, changed.dtype) != (device, dtype):
+        return (changed.device, changed.dtype) != (device, dtype)
+
+    for device in devices:
+        if changes(device, dtype):
             raise ValueError(
                 f"an accelerated model's weights are laid out for {dtype_name(dtype)} on {device}: "
                 "move or cast the model before accelerate"
             )
+    # Ours are buffers, so these are of the parts that stay as they are, such as a head that was added later.
+    for name, weight in part.named_parameters():
+        if changes(weight.device, weight.dtype):
+            raise ValueError(f"an accelerated model does not move or cast {name}: move or cast its module by itself")
     return part
 
 
