@@ -332,6 +332,15 @@ def test_a_slow_mask_fails_the_reply_unless_garbage_was_collected(collecting, sl
     assert following.error is None if collecting else "take more than" in following.error
 
 
+def test_a_quick_mask_does_not_use_up_the_excuse(slow_down):
+    model = model_of()
+    following = model.compile({"regex": "a"})()
+    gc.collect()
+    allowed(following)
+    slow_down(np, "frombuffer", 1.5, collecting=True)
+    assert allowed(following) == [model.ids("a")] and following.error is None
+
+
 @pytest.mark.parametrize(("seconds", "collecting", "fails_at"), [(0.11, False, 11), (0.11, True, 12), (60, True, 2)])
 def test_slow_masks_add_up_and_collections_excuse_only_one(seconds, collecting, fails_at, slow_down):
     model = model_of()
