@@ -29,7 +29,8 @@ def test_all_cases_reach_the_table_the_json_and_the_plot(capsys, tmp_path, folde
     assert "not finite" not in outcome.err
     stored = json.loads((tmp_path / "out.json").read_text())
     assert (stored["version"], stored["settings"]["load_format"]) == (1, "dummy")
-    assert stored["software"]["torch"] == torch.__version__
+    # PyPI's CUDA builds leave the part after "+" out of their metadata.
+    assert stored["software"]["torch"] in (torch.__version__, torch.__version__.split("+")[0])
     rows = {(row["suite"], row["case"]): row for row in stored["measurements"]}
     for key, tokens in {("prefill", "20 tokens"): 20, ("prefill", "70 tokens"): 70, ("decode", "3 x 40"): 3}.items():
         assert rows[key]["rate"] * rows[key]["seconds"] == pytest.approx(tokens)
